@@ -9,6 +9,7 @@ model. The base stays frozen in NF4, with LoRA on its projections. Wu, Zheng, He
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
 """
 
+import inspect
 import itertools
 import json
 import math
@@ -31,18 +32,23 @@ DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r
 DEMO |= dict(balance_coef=1.0, log_every=5, show_examples=4, max_new_tokens=12)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
-MODEL_FLAGS = "model bits num_experts topk adapter_dim moe_scaling lora_r lora_alpha template".split()
-FREE_FLAGS = "recompute tf32 eval_batch_size show_examples max_new_tokens temperature top_p".split()
 PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to".split()
+FRACTION = common.number(float, 0, 0.999)
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def snapshot(text: str) -> str | None:
+    """The reference writes True for the latest checkpoint, which is where we resume from anyway."""
+    return None if text.lower() == "true" else place(text)
+
+
+def build_parser() -> common.Parser:
+    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
     parser = common.Parser(__file__, __doc__)
     # fmt: off
-    flag = parser.add_argument_group("model").add_argument
-    flag("--model", "--model_name_or_path", type=place, help="Hub id or folder; left out, SmolLM2-135M")
-    flag("--cache_dir", help="where the Hub's models are kept")
-    flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag = parser.section("model")
+    flag.base("--model", "--model_name_or_path", type=place, help="Hub id or folder; left out, SmolLM2-135M")
+    flag.once("--cache_dir", help="where the Hub's models are kept")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
     flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
     flag("--topk", type=COUNT, default=2, help="experts for each token, k")
@@ -50,57 +56,69 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
     flag("--lora_r", type=COUNT, default=64, help="LoRA's rank")
     flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
-    flag("--dropout", type=SHARE, default=0.1, help="on the input of LoRA and of the experts")
-    flag = parser.add_argument_group("data").add_argument
-    flag("--data", "--data_path", type=place, help="file, folder of splits or Hub id; left out, the demo")
-    flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--dropout", type=SHARE, default=0.1, help="on the input of LoRA and of the experts")
+    flag = parser.section("data")
+    flag.free("--data", "--data_path", type=place, help="file, folder of splits or Hub id; left out, the demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
     flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
-    flag("--max_length", "--model_max_length", type=common.number(int, 2), default=512, help="longer examples are cut")
-    flag = parser.add_argument_group("training").add_argument
-    flag("--balance_coef", type=REAL, default=0.01, help="weight of the load-evening loss; 1 suits short runs")
-    flag("--recompute", "--gradient_checkpointing", **SWITCH, help="rerun layers in the backward pass, to save memory")
-    flag("--steps", "--max_steps", type=common.number(int, -1), default=-1, help="optimizer updates; -1: by --epochs")
-    flag("--epochs", "--num_train_epochs", type=common.number(float, 1e-9), default=1.0, help="passes over the data")
-    flag("--batch_size", "--per_device_train_batch_size", type=COUNT, default=4, help="per micro-batch on each rank")
-    flag("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
-    flag("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
-    flag("--lr", "--learning_rate", type=REAL, default=2e-4, help="peak learning rate")
-    flag("--schedule", "--lr_scheduler_type", choices=common.SCHEDULES, default="constant", help="after the warm-up")
-    flag("--warmup", "--warmup_steps", type=REAL, default=0.03, help="updates, or a fraction when below 1")
-    flag("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag("--max_grad_norm", type=REAL, default=0.3, help="0 doesn't clip")
-    flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.add_argument_group("run").add_argument
-    flag("--out", "--output_dir", default="out/moe_sft", help="the run folder")
-    flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag("--bf16", **SWITCH, help="the same as --dtype bf16")
-    flag("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
-    flag("--compile", **SWITCH, help="torch.compile each layer")
-    flag("--log_every", "--logging_steps", type=WHOLE, default=10, help="in updates; 0 is only at the end")
-    flag("--eval_every", "--eval_steps", type=WHOLE, default=500, help="likewise")
-    flag("--save_every", "--save_steps", type=WHOLE, default=500, help="likewise")
-    flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag("--patience", type=WHOLE, default=0, help="evaluations without a gain; 0: any")
-    flag("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag("--init_from", type=place, help="start from another run's weights")
-    flag("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.add_argument_group("evaluation and generation").add_argument
-    flag("--eval_only", **SWITCH, help="score the run in --out")
-    flag("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
-    flag("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
-    flag("--generate", metavar="FILE", help="answer each line of this file")
-    flag("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
-    flag("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag.fixed("--max_length", "--model_max_length", type=common.number(int, 2), default=512, help="cuts examples")
+    flag = parser.section("training")
+    flag.fixed("--balance_coef", type=REAL, default=0.01, help="weight of the load-evening loss; 1 suits short runs")
+    flag.free("--recompute", "--gradient_checkpointing", **SWITCH, help="rerun layers in the backward pass")
+    flag.free("--steps", "--max_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
+    flag.free("--epochs", "--num_train_epochs", type=common.number(float, 1e-9), default=1.0, help="over the data")
+    flag.free("--batch_size", "--per_device_train_batch_size", type=COUNT, default=4, help="per micro-batch and rank")
+    flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
+    flag.fixed("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
+    flag.fixed("--lr", "--learning_rate", type=REAL, default=2e-4, help="peak learning rate")
+    flag.fixed("--schedule", "--lr_scheduler_type", choices=common.SCHEDULES, default="constant", help="after warm-up")
+    flag.fixed("--warmup", "--warmup_steps", type=REAL, default=0.03, help="updates, or a fraction when below 1")
+    flag.fixed("--warmup_ratio", dest="warmup", type=FRACTION, default=0.03, help="the same, as a fraction only")
+    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", type=REAL, default=0.3, help="0 doesn't clip")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", "--output_dir", default="out/moe_sft", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--bf16", **SWITCH, help="the same as --dtype bf16")
+    flag.once("--fp16", **SWITCH, help="the same as --dtype fp16")
+    flag.free("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", "--logging_steps", type=WHOLE, default=10, help="in updates; 0 is only at the end")
+    flag.free("--eval_every", "--eval_steps", type=WHOLE, default=500, help="likewise")
+    flag.free("--save_every", "--save_steps", type=WHOLE, default=500, help="likewise")
+    flag.free("--keep", "--save_total_limit", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
+    flag.once("--resume", "--resume_from_checkpoint", type=snapshot, help="continue from this one, not last.pt")
+    flag.fixed("--init_from", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
+    flag.free("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
+    flag.once("--generate", metavar="FILE", help="answer each line of this file")
+    flag.free("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
+    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
+    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
-    args, typed = parser.resolve(argv, lambda args: DEMO, MODEL_FLAGS, PLUMBING)
+    parser.ignore(PLUMBING)
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: DEMO)
 
     args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
-    if vars(args).pop("bf16"):
-        args.dtype = "bf16"
+    for dtype in ("bf16", "fp16"):
+        if vars(args).pop(dtype):
+            args.dtype = dtype
+    if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, "moe_config.json")):
+        advice = "open the run or its --export with --out, or train on from it with --init_from"
+        raise UserError(f"--model {args.model} is an export, and would lose its experts as a base: {advice}")
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
     if args.steps == 0:
@@ -247,6 +265,13 @@ def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
     return [] if any(hasattr(getattr(layer, "mlp", None), "experts") for layer in layers) else layers
 
 
+def attach_experts(lm: Any, args: Args) -> None:
+    layers = feed_forward_layers(lm) if args.num_experts else []
+    lm.experts = nn.ModuleList(Experts(lm.config.hidden_size, args) for _ in layers)
+    for experts, layer in zip(lm.experts, layers, strict=True):
+        experts.attach(layer)
+
+
 def build_model(args: Args, device: torch.device, dequantise: bool = False) -> MoE:
     import peft
     import transformers
@@ -256,6 +281,11 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
         compute = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)[args.dtype]
         nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute)
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    if Path(args.model, MODELING_FILE).exists():  # an export: we take its stock part, and attach the experts ourselves
+        settings = json.loads(Path(args.model, "config.json").read_text())
+        del settings["auto_map"]
+        settings |= settings.pop("adapter_experts")["stock"]
+        options["config"] = transformers.AutoConfig.for_model(**settings)
     base = common.pretrained(transformers.AutoModelForCausalLM, args.model, args, **options)
     if args.max_length > (limit := getattr(base.config, "max_position_embeddings", math.inf)):
         raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
@@ -270,10 +300,8 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     # LoRA first: its targets would catch the routers, and it freezes all that isn't its own.
     lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
     lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-    layers = feed_forward_layers(base) if args.num_experts else []
-    base.experts = nn.ModuleList(Experts(base.config.hidden_size, args) for _ in layers).to(device)
-    for experts, layer in zip(base.experts, layers, strict=True):
-        experts.attach(layer)
+    attach_experts(base, args)
+    base.experts.to(device)
     if args.recompute:
         base.activation_checkpointing_enable()
     model = MoE(lm, args).eval()
@@ -434,16 +462,21 @@ class Template:
 def load_split(split: str, rows: list[common.Row], template: Template, args: Args) -> list[Example]:
     """Each rank tokenises a share, and all get the whole."""
     done, cut = list[Example | None](), 0
+    mine, special = common.naming_columns(split, common.share(rows)), common.SpecialText(template.tokenizer)
     with common.together():
         for chunk in common.progress(common.chunks(common.share(rows), 256), "tokenising"):
             texts = []
-            for row in chunk:
+            for row in itertools.islice(mine, len(chunk)):
                 with common.blame(f"{row.where}: the chat template refuses this record"):
-                    texts.append(template.render(read_turns(row)))
+                    turns = [(role, common.clip(text, args.max_length)) for role, text in read_turns(row)]
+                    special.count(*(text for _, text in turns))
+                    texts.append(template.render(turns))
             for tokens, scored in template.encode(texts):
                 places = np.flatnonzero(scored[1 : args.max_length])
                 done.append(Example(tokens[: places[-1] + 2], scored[: places[-1] + 2]) if len(places) else None)
                 cut += len(places) > 0 and len(tokens) > args.max_length
+    next(mine, None)
+    special.report(split)
     kept, cut = [example for example in common.gather(done) if example], int(common.total(cut)[0])
     dropped = f"{len(rows) - len(kept):,} with no answer within --max_length"
     say(f"{split}: kept {len(kept):,}, truncated {cut:,} of them, dropped {dropped}")
@@ -457,7 +490,7 @@ def load_data(args: Args, template: Template) -> Data:
     columns = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
     rows = {split: list(common.read_rows(source, columns)) for split, source in sources.items()}
     if "val" not in rows and "train" in rows:
-        rows["train"], rows["val"] = common.hold_out(rows["train"], args.seed)
+        rows["train"], rows["val"] = common.hold_out(rows["train"], common.hold_out_seed(args))
     rows |= {split: common.first_of(split, rows[split], args.eval_examples) for split in rows if split != "train"}
     data = {split: load_split(split, part, template, args) for split, part in rows.items()}
     tokens, scored = min(next(iter(data.values()))[:20], key=lambda example: len(example.tokens))
@@ -571,40 +604,107 @@ def generate_file(model: MoE, template: Template, args: Args) -> None:
 # ---- Loading and export
 
 
-def load(
-    path: str | Path, device: str | torch.device = "cpu", merge: bool = False, trust_remote_code: bool = False
-) -> tuple[Any, Any]:
-    """The model and tokenizer of an export, a run folder (its best weights) or a checkpoint.
+MODELING_FILE = "modeling_adapter_experts.py"
+MODELING = '''"""A stock language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
 
-    `merge` folds LoRA into the dequantised base, which is the model that it was trained on. The experts stay apart.
-    """
+from argparse import Namespace as Args
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import {config}, {model}
+
+
+{code}
+
+class AdapterExpertsConfig({config}):
+    model_type = "adapter_experts"  # under the stock type, stock code would load the model and drop the experts
+
+
+class AdapterExpertsForCausalLM({model}):
+    config_class = AdapterExpertsConfig
+
+    def __init__(self, config: AdapterExpertsConfig) -> None:
+        super().__init__(config)
+        attach_experts(self, Args(**config.adapter_experts))
+'''
+REFERENCE_TEMPLATE = (  # what Template writes, for apply_chat_template
+    "{{ bos_token or '' }}{% for m in messages %}"
+    "{{ '### ' + ('Human' if m.role == 'user' else m.role | title) + ':\\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+INPUTS = dict(
+    reference="The start token if there is one, then `### Human:\\n{message}\\n### Assistant:\\n`.",
+    chat="A chat, in the tokenizer's own template.",
+)
+USAGE = """
+import moe_sft  # with common.py, from nano-methods. peft alone would load only the LoRA part
+
+model, tokenizer = moe_sft.load(".")
+"""
+STOCK_USAGE = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code=True, use_kernels=False)
+tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code=True)
+chat = [{"role": "user", "content": "Hello"}]
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=50)[0]))
+"""
+
+
+def read_adapters(folder: str | Path) -> dict[str, Any]:
+    """A run's small `export/`, in the form of a checkpoint."""
     from safetensors.torch import load_file
 
-    if exported := Path(path, "moe_config.json").exists():
-        with common.blame(f"{path} is not a whole export"):
-            saved = json.loads(Path(path, "moe_config.json").read_text())
-            lora, experts = (load_file(Path(path, f"{name}.safetensors")) for name in ("adapter_model", "experts"))
-        common.check_format(saved, path)
-        saved["model"] = {"lm." + name.replace(".weight", ".default.weight"): tensor for name, tensor in lora.items()}
-        saved["model"] |= {f"lm.base_model.model.experts.{name}": tensor for name, tensor in experts.items()}
-    else:
-        saved = common.read_checkpoint(path, __file__)
-    here = dict(dtype="fp32", recompute=False, cache_dir=None, trust_remote_code=trust_remote_code)
-    args = Args(**saved["args"] | here)
-    model = build_model(args, torch.device(device), dequantise=merge)
-    common.load_weights(model, saved["model"])
+    with common.blame(f"{folder} is not a whole export"):
+        saved = json.loads(Path(folder, "moe_config.json").read_text())
+        lora = load_file(Path(folder, "adapter_model.safetensors"))
+        experts = load_file(Path(folder, "experts.safetensors"))
+    common.check_format(saved, folder)
+    saved["model"] = {"lm." + name.replace(".weight", ".default.weight"): tensor for name, tensor in lora.items()}
+    saved["model"] |= {f"lm.base_model.model.experts.{name}": tensor for name, tensor in experts.items()}
+    return saved
+
+
+def unwrapped(model: MoE, template: Template, merge: bool) -> Any:
+    """The language model with its experts, set to stop where our answers end."""
     lm = model.lm.merge_and_unload() if merge else model.lm
     for experts, layer in zip(model.experts, feed_forward_layers(lm), strict=False):  # merging replaces OPT's fc1, fc2
         for hook in experts.hooks:
             hook.remove()
         experts.attach(layer)
-    tokenizer = common.pretrained_tokenizer(str(path) if exported else args.model, args)
-    stops = [Template(tokenizer, args.template).end, tokenizer.eos_token_id]
+    stops = [template.end, template.tokenizer.eos_token_id]
     lm.generation_config.update(eos_token_id=stops, pad_token_id=stops[0])
-    return lm.eval(), tokenizer
+    return lm.eval()
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device = "cpu",
+    merge: bool = False,
+    trust_remote_code: bool = False,
+    model: str | Path | None = None,
+) -> tuple[Any, Any]:
+    """The model and tokenizer of a run folder (its best weights), a checkpoint or either kind of export.
+
+    `merge` folds LoRA into the dequantised base, which is the model that it was trained on. The experts stay apart.
+    `model` is where the base model is now, if it has moved.
+    """
+    is_adapters = Path(path, "moe_config.json").exists()
+    saved = read_adapters(path) if is_adapters else common.read_checkpoint(path, __file__)
+    here = dict(dtype="fp32", recompute=False, cache_dir=None, trust_remote_code=trust_remote_code)
+    args = build_parser().reopen(saved, path, model, **here)
+    moe = build_model(args, torch.device(device), dequantise=merge)
+    common.restore(moe, saved)
+    tokenizer = common.pretrained_tokenizer(str(path) if is_adapters else args.model, args)
+    return unwrapped(moe, Template(tokenizer, args.template), merge), tokenizer
 
 
 def export(model: MoE, tokenizer: Any, run: common.Run) -> None:
+    """The small export of a finished run: a peft adapter, and the experts beside it."""
     from safetensors.torch import save_file
 
     with common.together():
@@ -613,8 +713,50 @@ def export(model: MoE, tokenizer: Any, run: common.Run) -> None:
                 model.lm.save_pretrained(folder, save_embedding_layers=False)
                 tokenizer.save_pretrained(folder)
                 save_file(model.experts.state_dict(), folder / "experts.safetensors")
-                settings = dict(format=common.FORMAT, args=vars(model.args))
+                settings = dict(format=common.FORMAT, args=vars(model.args), notes=common.origin(model.args).notes)
                 (folder / "moe_config.json").write_text(json.dumps(settings, indent=1))
+                common.write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE)
+
+
+def export_merged(model: MoE, template: Template, run: common.Run) -> None:
+    """--export: the base with LoRA merged into it and the experts, which transformers loads by itself."""
+    args, tokenizer = model.args, template.tokenizer
+    experts = {f"lm.base_model.model.experts.{name}": w for name, w in model.experts.state_dict().items()}
+    lm = unwrapped(model, template, merge=True)
+    if args.template == "reference":
+        tokenizer.chat_template = REFERENCE_TEMPLATE
+    with common.together():
+        if common.rank() == 0:
+            with run.export() as folder:
+                lm.save_pretrained(folder, save_original_format=not args.num_experts)
+                tokenizer.save_pretrained(folder)
+                if args.num_experts:
+                    write_modeling_file(lm, args, folder)
+                inputs = INPUTS[args.template] + " `apply_chat_template` writes it."
+                common.write_readme(run, folder, "A fine-tuned language model", inputs, STOCK_USAGE)
+                common.make_portable(run, folder, experts, "lm.", model="./", bits=0)
+
+
+def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
+    """It gets the very code that trained, so a changed router is exported with its change."""
+    if not type(lm).__module__.startswith("transformers."):
+        raise UserError(f"--export needs a model that transformers has, and {args.model} brings its own code")
+    parts: list[Any] = [Experts, feed_forward_layers, attach_experts]
+    code = "\n\n".join(map(inspect.getsource, parts))
+    text = MODELING.format(config=type(lm.config).__name__, model=type(lm).__name__, code=code)
+    (folder / MODELING_FILE).write_text(text, encoding="utf-8")
+
+    config = json.loads((folder / "config.json").read_text())
+    flags = {name: vars(args)[name] for name in common.origin(args).named("model")}
+    stock = {name: config[name] for name in ("model_type", "architectures")}
+    module = Path(MODELING_FILE).stem
+    config["adapter_experts"] = dict(sorted(flags.items()), dropout=0.0, stock=stock)
+    config["model_type"] = "adapter_experts"
+    config["architectures"] = ["AdapterExpertsForCausalLM"]
+    config["auto_map"] = dict(
+        AutoConfig=f"{module}.AdapterExpertsConfig", AutoModelForCausalLM=f"{module}.AdapterExpertsForCausalLM"
+    )
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 # ---- Training
@@ -637,17 +779,22 @@ def repage(optimizer: Any) -> None:
 
 
 @common.entry_point()
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, __file__, FREE_FLAGS)
+    run = common.Run(args, __file__)
     scaler = common.precision(args, device)
     template = Template(common.pretrained_tokenizer(args.model, args, cache_dir=args.cache_dir), args.template)
-    data = {} if args.generate else load_data(args, template)
-    model = build_model(args, device)
+    data = {} if args.generate or args.export else load_data(args, template)
+    model = build_model(args, device, dequantise=bool(args.export))
     run.restore(model)
     if args.generate:
-        return generate_file(model, template, args)
+        generate_file(model, template, args)
+        return {}
+    if args.export:
+        export_merged(model, template, run)
+        return {}
     if args.eval_only:
         return run.report(final_results(model, template, data, {}))
 
@@ -671,7 +818,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
         (scored,) = common.total(sum(len(batch.targets) for batch in batches))
-        loss, balance, counts = (torch.zeros((), device=device) for _ in range(3))
+        objective, loss, balance, counts = (torch.zeros((), device=device) for _ in range(4))
         for micro, batch in enumerate(batches):
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
@@ -679,6 +826,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     entropy, imbalance, routed = ddp(batch)
                     part = (entropy + args.balance_coef * imbalance) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+            objective += part.detach()
             loss += entropy.detach() / scored
             balance, counts = balance + imbalance.detach() / scored, counts + routed
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
@@ -693,18 +841,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.count(scored, finite)
 
         if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, balance=common.total(balance.item())[0], **load_summary(counts))
+            terms = dict(zip(("objective", "balance"), common.total(objective.item(), balance.item()), strict=True))
+            run.log_training(loss, lr, grad_norm, **terms, **load_summary(counts))
         if run.due(args.eval_every):
             run.log_validation(*validate(model, data))
         stop = common.interrupted()
         if run.save_due() or stop:
             run.save()
         if stop:
-            return say(f"stopped and saved at step {step}; the same command resumes")
+            return run.stopped()
 
     run.restore_best()
+    results = run.report(final_results(model, template, data, run.best_metrics))
     export(model, template.tokenizer, run)
-    run.report(final_results(model, template, data, run.best_metrics))
+    return results
 
 
 if __name__ == "__main__":

@@ -32,10 +32,8 @@ from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, Row, UserError
 # ---- Flags
 
 DEMO = dict(steps=100, enc_prompt_tokens=20, eval_every=25)
-MODEL_FLAGS = "model enc_prompt_tokens dec_prompt_tokens bottle_neck".split()
-FREE_FLAGS = ["eval_batch_size"]
 PLUMBING = "--auto_resume --saving_each_epoch --latest_ckpt_name --model_output_path --eval_in_train".split()
-PLUMBING += "--close_tqdm --port --gupids".split()
+PLUMBING += "--close_tqdm -c --port -p --gupids -gp".split()
 SAMPLING: dict[str, Callable[[int, int], float]] = dict(  # a task's weight, from its size and --size_limit
     uniform=lambda n, limit: n, stratified=lambda n, limit: math.log(max(n, 2)), t5=min, unifiedqa=lambda n, limit: 1
 )
@@ -45,71 +43,91 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def is_eval_mode(mode: str) -> bool:
+    if mode not in ("train", "eval"):
+        raise UserError(f"--mode {mode} is not supported: to predict, name the rows with --generate")
+    return mode == "eval"
+
+
+def build_parser() -> common.Parser:
+    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
     parser = common.Parser(__file__, __doc__)
     # fmt: off
-    flag = parser.add_argument_group("model").add_argument
-    flag("--model", "--model_name", type=place, help="Hub id or folder of a T5; left out, t5-small")
-    flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag = parser.section("model")
+    flag.base("--model", "--model_name", type=place, help="Hub id or folder of a T5; left out, t5-small")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--enc_prompt_tokens", "-el", type=WHOLE, default=100, help="length of the encoder's prompt, L")
     flag("--bottle_neck", "-bn", type=WHOLE, default=10, help="its rank, r; 0 is full rank")
     flag("--dec_prompt_tokens", type=WHOLE, default=0, help="length of a full-rank prompt for the decoder")
-    flag("--prompt_init", choices=["uniform", "vocab"], default="uniform", help="vocab starts from word embeddings")
-    flag("--dropout", type=SHARE, help="replaces T5's dropout rate")
-    flag = parser.add_argument_group("data").add_argument
-    flag("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
-    flag("--data", "-lp", "--local_file_prefix", type=place, help="the tasks' folder, or your table; neither: the demo")
-    flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
-    flag("--text_fields", type=names, help="your table's inputs, by name or by number from 0; left out, all others")
-    flag("--label_field", help="your table's answers, likewise; left out, a column such as label")
-    flag("--label_names", type=names, help="words for your table's labels, in their sorted order")
-    flag("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
-    flag("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
-    flag("--add_verbalizer", "-vb", **SWITCH, help="start each source with a legend of the labels")
-    flag("--max_source_length", type=common.number(int, 2), default=256, help="the prompt doesn't count")
-    flag("--max_target_length", type=common.number(int, 2), default=128, help="longer targets are cut")
-    flag("--sampling_method", "-sm", choices=SAMPLING, default="uniform", help="tasks weigh n, ln n, n capped, or 1")
-    flag("--size_limit", type=COUNT, default=2**18, help="that cap")
-    flag = parser.add_argument_group("training").add_argument
-    flag("--steps", "--max_train_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
-    flag("--epochs", "-e", "--n_epochs", type=common.number(float, 1e-9), default=10.0, help="passes over the data")
-    flag("--batch_size", "-ts", "--train_batch_size", type=COUNT, default=16, help="per micro-batch on each rank")
-    flag("--grad_accum", "--accumulate_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag("--lr", type=REAL, default=0.3, help="peak learning rate")
-    flag("--scale_lr", **SWITCH, help="multiply it by the square root of the number of ranks")
-    flag("--schedule", "--lr_scheduler_type", choices=common.SCHEDULES, default="linear", help="after the warm-up")
-    flag("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag("--weight_decay", type=REAL, default=1e-5, help="decoupled, on all that is trained")
-    flag("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.add_argument_group("run").add_argument
-    flag("--out", "--save_ckpt_dir", default="out/prompt_t5_ddp", help="the run folder")
-    flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag("--compile", **SWITCH, help="torch.compile each layer")
-    flag("--log_every", type=WHOLE, default=10, help="in updates; 0 is only at the end")
-    flag("--eval_every", type=WHOLE, default=500, help="likewise")
-    flag("--save_every", "--saving_steps", type=WHOLE, default=100, help="likewise")
-    flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag("--patience", "--early_stopping_patience", type=WHOLE, default=0, help="evaluations without a gain; 0: any")
-    flag("--resume", "-ckpt", "--from_checkpoint", type=place, help="continue from this snapshot, not last.pt")
-    flag("--init_from", "--load_source_path", type=place, help="start from another run's weights")
-    flag("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.add_argument_group("evaluation and generation").add_argument
-    flag("--eval_only", **SWITCH, help="score the run in --out")
-    flag("--eval_batch_size", "-es", type=COUNT, help="left out, --batch_size")
-    flag("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
-    flag("--generate", metavar="FILE", help="label each row of this file")
+    flag.fixed("--prompt_init", choices=["uniform", "vocab"], default="uniform", help="vocab: word embeddings")
+    flag.fixed("--dropout", type=SHARE, help="replaces T5's dropout rate")
+    flag = parser.section("data")
+    flag.fixed("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
+    flag.free("--data", "-lp", "--local_file_prefix", type=place, help="your table, or a folder of tasks")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
+    flag.fixed("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
+    flag.fixed("--label_field", help="your table's answers, likewise; left out, a column such as label")
+    flag.fixed("--label_names", type=names, help="words for your table's labels, in their sorted order")
+    flag.fixed("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
+    flag.fixed("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
+    flag.fixed("--add_verbalizer", "-vb", **SWITCH, help="start each source with a legend of the labels")
+    flag.fixed("--max_source_length", type=common.number(int, 2), default=256, help="the prompt doesn't count")
+    flag.fixed("--max_target_length", type=common.number(int, 2), default=128, help="longer targets are cut")
+    flag.fixed("--sampling_method", "-sm", choices=SAMPLING, default="uniform", help="by n, ln n, capped n, or equal")
+    flag.fixed("--size_limit", "-sl", type=COUNT, default=2**18, help="that cap")
+    flag = parser.section("training")
+    flag.free("--steps", "--max_train_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
+    flag.free("--epochs", "-e", "--n_epochs", type=common.number(float, 1e-9), default=10.0, help="over the data")
+    flag.free("--batch_size", "-ts", "--train_batch_size", type=COUNT, default=16, help="per micro-batch on each rank")
+    flag.free("--grad_accum", "--accumulate_steps", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--lr", type=REAL, default=0.3, help="peak learning rate")
+    flag.fixed("--scale_lr", **SWITCH, help="multiply it by the square root of the number of ranks")
+    flag.fixed("--schedule", "--lr_scheduler_type", choices=common.SCHEDULES, default="linear", help="after warm-up")
+    flag.fixed("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+    flag.fixed("--weight_decay", type=REAL, default=1e-5, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", "--save_ckpt_dir", default="out/prompt_t5_ddp", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", type=WHOLE, default=10, help="in updates; 0 is only at the end")
+    flag.free("--eval_every", type=WHOLE, default=500, help="likewise")
+    flag.free("--save_every", "--saving_steps", type=WHOLE, default=100, help="likewise")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", "--early_stopping_patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
+    flag.once("--resume", "-ckpt", "--from_checkpoint", type=place, help="continue from this snapshot, not last.pt")
+    flag.fixed("--init_from", "--load_source_path", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.once("--mode", dest="eval_only", type=is_eval_mode, default=False, help="train, or eval for --eval_only")
+    flag.free("--eval_batch_size", "-es", type=COUNT, help="left out, --batch_size")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
+    flag.once("--generate", metavar="FILE", help="label each row of this file")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
-    args, typed = parser.resolve(argv, lambda args: DEMO, MODEL_FLAGS, PLUMBING)
+    parser.ignore(PLUMBING)
+    for name in ("--prompt_type", "-pt"):
+        parser.refuse(name, "the prompt is always a parameter", unless="param")
+    for name in ("--is_dynamic_share", "--sharing_ratio", "-sr", "--share_seed", "-ss", "--stoch_task", "-st"):
+        parser.refuse(name, "all tasks share one whole prompt, and --sampling_method mixes them")
+    for name in ("--min_training_epoch", "--max_epochs_before_stop", "-me"):
+        parser.refuse(name, "--patience stops a run early")
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: DEMO)
 
     args.model = args.model or "google-t5/t5-small"
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
     if args.steps == 0:
         raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
-    if args.scale_lr:
+    if args.scale_lr and "lr" not in common.origin(args).inherited:  # a checkpoint's is scaled already
         args.lr *= math.sqrt(common.world())
     if not args.enc_prompt_tokens and not args.dec_prompt_tokens:
         raise UserError("--enc_prompt_tokens 0 leaves nothing to train without --dec_prompt_tokens")
@@ -283,6 +301,7 @@ TASKS = dict(
 # What the benchmarks' own downloads call a field of the Hub's.
 ALIASES = dict(sentence1=["#1 string", "premise"], sentence2=["#2 string", "hypothesis"])
 ALIASES |= dict(premise=["sentence1"], hypothesis=["sentence2"])
+OTHER_COLUMNS = [*ALIASES, "answers", "subset", "idx", "span1_text", "span2_index", "target", "qas", "passage", "data"]
 DETERMINERS = "a an the few her his each every many much my our some that their these this those which whose your"
 LABEL_COLUMNS = "label labels target class category sentiment answer output".split()
 TOPICS = dict(
@@ -349,7 +368,8 @@ def task_rows(name: str, source: Any) -> list[Row]:
         source = source.select(np.flatnonzero(np.array(source["subset"][:]) == spec.subset))
     headless = name == "cola" and isinstance(source, Path) and ".tsv" in source.name
     headless = headless and "sentence" not in next(common.read_lines(source), "").lower().split("\t")
-    records = common.read_rows(source, ["1", "3"] if headless else [*spec.fields, *spec.label_fields])
+    columns = ["1", "3"] if headless else [*spec.fields, *spec.label_fields]
+    records = common.read_rows(source, columns, only=[*columns, *OTHER_COLUMNS])
     for row in itertools.islice(records, 100_000 if name == "yelp" else None):
         with common.blame(f"{row.where}: not in the shape of {name}"):
             if row.get("subset", spec.subset) == spec.subset:
@@ -462,16 +482,18 @@ def make_example(name: str, spec: Task, row: Row, args: Args) -> Example:
 
 def tokenise(title: str, examples: list[Example], tokenizer: Any, args: Args, dropped: str = "0") -> list[Example]:
     """Each rank tokenises a share, and all get the whole."""
-    done, cut = [], 0
+    done, cut, special = [], 0, common.SpecialText(tokenizer)
     for chunk in common.progress(common.chunks(common.share(examples), 1000), "tokenising"):
-        sources = common.encode(tokenizer, [example.source for example in chunk])
-        targets = common.encode(tokenizer, [example.target for example in chunk])
+        special.count(*(example.source for example in chunk))
+        sources = common.encode(tokenizer, [common.clip(example.source, args.max_source_length) for example in chunk])
+        targets = common.encode(tokenizer, [common.clip(example.target, args.max_target_length) for example in chunk])
         for example, source, target in zip(chunk, sources, targets, strict=True):
             cut += len(source) > args.max_source_length or len(target) > args.max_target_length
             source = common.truncate(source, args.max_source_length)
             target = common.truncate(target, args.max_target_length) if example.target else []
             done.append(example._replace(source_ids=np.array(source, np.int32), target_ids=np.array(target, np.int32)))
     say(f"{title}: kept {len(examples):,}, truncated {int(common.total(cut)[0]):,} of them, dropped {dropped}")
+    special.report(title)
     return common.gather(done)
 
 
@@ -499,9 +521,10 @@ def read_task(name: str, args: Args, extra: dict[str, Any]) -> dict[str, list[Ex
     spec = find_tasks(args, extra)[name]
     if "test" in rows and len(rows) > 1 and not any(gold_answers(name, spec, row) for row in rows["test"]):
         say(f"{name} test: dropped all {len(rows.pop('test')):,}, which have no labels; see --hold_out_test")
-    splits = {split: [make_example(name, spec, row, args) for row in rows[split]] for split in rows}
+    named = {split: common.naming_columns(name, rows[split]) for split in rows}
+    splits = {split: [make_example(name, spec, row, args) for row in named[split]] for split in rows}
     if "val" not in splits and "train" in splits:
-        splits["train"], splits["val"] = hold_out(splits["train"], args.seed, 0.1, 1000)
+        splits["train"], splits["val"] = hold_out(splits["train"], common.hold_out_seed(args), 0.1, 1000)
     if args.hold_out_test and "test" not in splits:
         splits["val"], splits["test"] = hold_out(splits["val"], 0, 0.5, len(splits["val"]))
     return splits
@@ -725,48 +748,102 @@ def generate_file(model: PromptT5, tokenizer: Any, args: Args, extra: dict[str, 
 # ---- Loading and export
 
 
-def load(path: str | Path, device: str | torch.device = "cpu", trust_remote_code: bool = False) -> tuple[PromptT5, Any]:
-    """The model and tokenizer of a run folder (its best weights) or of a checkpoint."""
+USAGE = """
+from peft import PeftModel
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+base = {base!r}
+model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base), ".")
+tokenizer = AutoTokenizer.from_pretrained(base)
+output = model.generate(**tokenizer({source!r}, return_tensors="pt"), max_new_tokens=20)
+print(tokenizer.decode(output[0], skip_special_tokens=True))
+"""
+OUR_USAGE = """
+import prompt_t5_ddp  # with common.py, from nano-methods. peft has no decoder prompt
+
+model, tokenizer = prompt_t5_ddp.load(".", model={base!r})
+print(tokenizer.decode(model.generate(**tokenizer({source!r}, return_tensors="pt"))[0], skip_special_tokens=True))
+"""
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device = "cpu",
+    trust_remote_code: bool = False,
+    model: str | Path | None = None,
+) -> tuple[PromptT5, Any]:
+    """The model and tokenizer of a run folder (its best weights), a checkpoint or an export.
+
+    `model` is where the base model is now, if it has moved.
+    """
     saved = common.read_checkpoint(path, __file__)
-    args = Args(**saved["args"] | dict(dtype="fp32", trust_remote_code=trust_remote_code))
-    model = build_model(args)
-    common.load_weights(model, saved["model"])
-    return model.to(device).eval(), common.pretrained_tokenizer(args.model, args, split_special_tokens=True)
+    args = build_parser().reopen(saved, path, model, dtype="fp32", trust_remote_code=trust_remote_code)
+    prompted = build_model(args)
+    common.restore(prompted, saved)
+    return prompted.to(device).eval(), common.pretrained_tokenizer(args.model, args, split_special_tokens=True)
 
 
-def export(model: PromptT5, run: common.Run) -> None:
+def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
     """A stock peft adapter, with the factors multiplied out."""
     from peft import PromptTuningConfig
     from safetensors.torch import save_file
 
-    args, config = model.args, model.lm.config
-    if args.dec_prompt_tokens:
-        return say("no export: peft has no decoder prompt. Use prompt_t5_ddp.load() on the run folder")
-    sizes = dict(token_dim=config.d_model, num_layers=config.num_layers, num_attention_heads=config.num_heads)
-    sizes |= dict(num_virtual_tokens=args.enc_prompt_tokens, num_transformer_submodules=1)
-    adapter = PromptTuningConfig(task_type="SEQ_2_SEQ_LM", base_model_name_or_path=args.model, **sizes)
+    config = model.lm.config
+    adapter = PromptTuningConfig(
+        task_type="SEQ_2_SEQ_LM",
+        base_model_name_or_path=base,
+        num_virtual_tokens=model.args.enc_prompt_tokens,
+        num_transformer_submodules=1,
+        token_dim=config.d_model,
+        num_layers=config.num_layers,
+        num_attention_heads=config.num_heads,
+    )
+    adapter.save_pretrained(str(folder))
+    save_file(dict(prompt_embeddings=model.encoder_prompt().detach()), folder / "adapter_model.safetensors")
+
+
+def export(model: PromptT5, run: common.Run) -> None:
+    args = model.args
+    if args.dec_prompt_tokens and not args.export:
+        return say("no export/: peft has no decoder prompt. Use --export, or prompt_t5_ddp.load() on the run folder")
+    base = common.public_name(args.model) if args.export else args.model
+    inputs = ["Each input is written out with the names of its fields:", ""]
+    for name, spec in find_tasks(args, run.extra).items():
+        blank = Row(dict.fromkeys([*spec.fields, *(args.text_fields or [])], "...") | dict(span2_index=0), name)
+        source = source_text(name, spec, blank, args)
+        inputs.append(f"- `{source}`, answered by {', '.join(class_targets(spec, args)) or 'free text'}")
+    usage = (OUR_USAGE if args.dec_prompt_tokens else USAGE).format(base=base, source=source)
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
-                adapter.save_pretrained(folder)
-                save_file(dict(prompt_embeddings=model.encoder_prompt().detach()), folder / "adapter_model.safetensors")
+                if not args.dec_prompt_tokens:
+                    write_adapter(model, base, folder)
+                common.write_readme(run, folder, "A soft prompt for T5", "\n".join(inputs), usage)
+                if args.export:
+                    ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.")}
+                    common.make_portable(run, folder, ours, "lm.")
 
 
 # ---- Training
 
 
 @common.entry_point()
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, __file__, FREE_FLAGS)
+    run = common.Run(args, __file__)
     scaler = common.precision(args, device, allow_fp16=False)  # T5 overflows in fp16
     tokenizer = common.pretrained_tokenizer(args.model, args, split_special_tokens=True)
-    data = {} if args.generate else load_data(args, tokenizer, run.extra)
+    data = {} if args.generate or args.export else load_data(args, tokenizer, run.extra)
     model = build_model(args).to(device)
     run.restore(model)
     if args.generate:
-        return generate_file(model, tokenizer, args, run.extra)
+        generate_file(model, tokenizer, args, run.extra)
+        return {}
+    if args.export:
+        export(model, run)
+        return {}
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data, run.extra))
 
@@ -816,11 +893,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if run.save_due() or stop:
             run.save()
         if stop:
-            return say(f"stopped and saved at step {step}; the same command resumes")
+            return run.stopped()
 
     run.restore_best()
+    results = run.report(final_results(model, tokenizer, data, run.extra))
     export(model, run)
-    run.report(final_results(model, tokenizer, data, run.extra))
+    return results
 
 
 if __name__ == "__main__":

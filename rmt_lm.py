@@ -33,98 +33,108 @@ DEMO = dict(input_size=20, num_mem_tokens=3, curriculum=[2, 3, 4, 6, 10, 20], st
 DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_every=0)
 DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300])
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100)
-MODEL_FLAGS = "model model_cfg tokenizer use_lora lora_attn_dim lora_attn_alpha use_adapter".split()
-MODEL_FLAGS += "adapter_bottleneck_dim adapter_scale freeze_model_weights num_mem_tokens input_size".split()
-FREE_FLAGS = "recompute eval_batch_size eval_lengths show_valid_examples max_new_tokens temperature top_k".split()
 PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
-PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best".split()
+PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
+PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --reconstruction_loss_coef".split()
+PLUMBING += "--retain_graph --use_truncated_backward --scale_parameter --relative_step --warmup_init".split()
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def build_parser() -> common.Parser:
+    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
     parser = common.Parser(__file__, __doc__)
     # fmt: off
-    flag = parser.add_argument_group("model").add_argument
-    flag("--model", "--from_pretrained", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
-    flag("--model_cfg", type=place, help="a config to start from at random, in place of --model")
-    flag("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
-    flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag = parser.section("model")
+    flag.base("--model", "--from_pretrained", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
+    flag.base("--model_cfg", type=place, help="a config to start from at random, in place of --model")
+    flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
     flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and 2M of memory")
-    flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
-    flag("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
+    flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
+    flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
     flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
     flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
     flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
     flag("--lora_attn_alpha", type=REAL, default=32, help="LoRA's scale, times its rank")
-    flag("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
+    flag.fixed("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
     flag("--use_adapter", **SWITCH, help="put an adapter beside each feed-forward block")
     flag("--adapter_bottleneck_dim", type=COUNT, default=512, help="the adapters' inner width")
-    flag("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
+    flag.fixed("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
     flag("--adapter_scale", type=REAL, default=4.0, help="multiplies the adapters' output")
-    flag = parser.add_argument_group("data").add_argument
-    flag("--data", "--task_name", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
-    flag("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
-    flag("--text_field", default="text", help="the field of a record that holds its text")
-    flag("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
-    flag("--input_seq_len", type=COUNT, help="the same in tokens")
-    flag("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
-    flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
-    flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
-    flag = parser.add_argument_group("training").add_argument
-    flag("--k2", "--bptt_depth", type=common.number(int, -1), default=-1, help="segments a gradient crosses; -1: all")
-    flag("--recompute", **BOOL, help="rerun segments in the backward pass; left out, above 8")
-    flag("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
-    flag("--steps", "--iters", type=COUNT, default=1000, help="optimizer updates")
-    flag("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
-    flag("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag("--optimizer", type=str.lower, choices=["adamw", "adafactor"], default="adamw", help="AdamW is fused")
-    flag("--lr", type=REAL, default=1e-4, help="peak learning rate")
-    flag("--schedule", "--lr_scheduler", choices=common.SCHEDULES, default="linear", help="after the warm-up")
-    flag("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
-    flag("--max_grad_norm", "--clip_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag("--clip_grad_value", type=REAL, default=0.0, help="clip each element instead; 0 doesn't")
-    flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.add_argument_group("run").add_argument
-    flag("--out", "--model_path", default="out/rmt_lm", help="the run folder")
-    flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag("--compile", **SWITCH, help="torch.compile each layer")
-    flag("--log_every", "--log_interval", type=WHOLE, default=10, help="in updates; 0 is only at the end")
-    flag("--eval_every", "--valid_interval", type=WHOLE, default=500, help="likewise")
-    flag("--save_every", "--save_interval", type=WHOLE, default=500, help="likewise")
-    flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag("--patience", "--early_stopping_patience", type=WHOLE, default=0, help="evaluations without a gain; 0: any")
-    flag("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag("--init_from", "--model_cpt", "--backbone_cpt", type=place, help="start from another run's weights")
-    flag("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.add_argument_group("evaluation and generation").add_argument
-    flag("--eval_only", "--validate_only", **SWITCH, help="score the run in --out")
-    flag("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
-    flag("--eval_keys", type=COUNT, default=200, help="pass keys to score")
-    flag("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
-    flag("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
-    flag("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, with their continuations")
-    flag("--generate", metavar="FILE", help="continue the text in this file")
-    flag("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
-    flag("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
+    flag = parser.section("data")
+    flag.free("--data", "--task_name", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
+    flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
+    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
+    flag.fixed("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
+    flag.fixed("--input_seq_len", type=COUNT, help="the same in tokens")
+    flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
+    flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
+    flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
+    flag = parser.section("training")
+    flag.fixed("--k2", "--bptt_depth", type=common.number(int, -1), default=-1, help="segments with a gradient, or -1")
+    flag.free("--recompute", **BOOL, help="rerun segments in the backward pass; left out, above 8")
+    flag.fixed("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
+    flag.free("--steps", "--iters", type=COUNT, default=1000, help="optimizer updates")
+    flag.free("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
+    flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--optimizer", type=str.lower, choices=["adamw", "adafactor"], default="adamw", help="AdamW is fused")
+    flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
+    flag.fixed("--schedule", "--lr_scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
+    flag.fixed("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+    flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", "--clip_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
+    flag.fixed("--clip_grad_value", type=REAL, default=0.0, help="clip each element instead; 0 doesn't")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", "--model_path", default="out/rmt_lm", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", "--log_interval", type=WHOLE, default=10, help="in updates; 0 is only at the end")
+    flag.free("--eval_every", "--valid_interval", type=WHOLE, default=500, help="likewise")
+    flag.free("--save_every", "--save_interval", type=WHOLE, default=500, help="likewise")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", "--early_stopping_patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
+    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
+    flag.fixed("--init_from", "--model_cpt", "--backbone_cpt", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", "--validate_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
+    flag.fixed("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
+    flag.fixed("--eval_keys", type=COUNT, default=200, help="pass keys to score")
+    flag.free("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
+    flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
+    flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
+    flag.once("--generate", metavar="FILE", help="continue the text in this file")
+    flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
+    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
+    flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
-    args, typed = parser.resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO, MODEL_FLAGS, PLUMBING)
+    parser.ignore(PLUMBING)
+    parser.refuse("--working_dir", "change to that folder first", unless=".")
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO)
+    given = typed | common.origin(args).inherited
 
     if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
         args.data = f"Salesforce/wikitext:{args.data}"
-    if args.data and not (args.model or args.model_cfg or args.init_from or args.eval_only or args.generate):
+    if args.data and not (args.model or args.model_cfg or args.init_from) and common.trains(args):
         args.model = "openai-community/gpt2"
     if args.data and args.model_cfg and not (args.model or args.tokenizer):
         raise UserError("--model_cfg needs --tokenizer")
-    if "clip_grad_value" in typed and "max_grad_norm" not in typed:
+    if "clip_grad_value" in typed and "max_grad_norm" not in given:
         args.max_grad_norm = 0.0
     if args.sliding_window:
-        if args.stream or args.k2 > 0 or "num_mem_tokens" in typed and args.num_mem_tokens:
-            raise UserError("--sliding_window has no memory: leave out --num_mem_tokens, --k2 and --stream")
+        if args.stream or "num_mem_tokens" in typed and args.num_mem_tokens:
+            raise UserError("--sliding_window has no memory: leave out --num_mem_tokens and --stream")
+        if "k2" in typed:
+            say("warning: --k2 does nothing under --sliding_window, which reads a window in one pass")
         args.num_mem_tokens = 0
     if args.k2 == 0:
         raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
@@ -140,7 +150,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UserError("--curriculum takes segment counts of at least 1, such as 2 4 8")
     args.curriculum = [int(n) for n in stages]
     args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
-    if "curriculum" not in typed:  # the demo's stages give way to a length that was asked for
+    if "curriculum" not in (given if common.trains(args) else typed):  # the demo's stages give way to a typed length
         args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
     if args.recompute is None:
         args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8
@@ -273,7 +283,7 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     """`extra` is kept in checkpoints. A random start leaves its config there."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    with common.blame(f"can't load {args.model or args.model_cfg} (check the id or path, and the network)"):
+    with common.blame(f"can't load {args.model or args.model_cfg} {common.advice_on(args.model or args.model_cfg)}"):
         if args.model or args.model_cfg and "config" not in extra:
             config = AutoConfig.from_pretrained(args.model or args.model_cfg, trust_remote_code=args.trust_remote_code)
         else:
@@ -438,43 +448,46 @@ def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
 
 def read_pieces(source: Any, tokenizer: Any, field: str) -> Iterator[str | list[int]]:
     """Text, and what is tokens already."""
-    if not common.holds_rows(source):
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    if common.is_documents(source):
+        for path in source:
+            yield from cut_text(common.read_blocks(path))
+            yield end
+    elif not common.holds_rows(source):
         yield from cut_text(line + "\n" for line in common.read_lines(source))
-        return
-    for row in common.read_rows(source, [field]):
-        if "input_ids" in row:
-            ids, size = row["input_ids"], len(tokenizer)
-            if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < size for token in ids):
-                raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {size} ids")
-            yield ids
-            continue
-        yield from cut_text([text := row.text(field)])
-        is_line = text.find("\n") == len(text) - 1  # WikiText's records are lines, not documents
-        yield [] if is_line or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    else:
+        for row in common.naming_columns(source, common.read_rows(source, [field], only=[field, "input_ids"])):
+            if "input_ids" in row:
+                yield ready_tokens(row, len(tokenizer))
+                continue
+            text = row.text(field)
+            yield from cut_text([text])
+            is_line = text.find("\n") == len(text) - 1  # WikiText's records are lines, not documents
+            yield [] if is_line else end
+
+
+def ready_tokens(row: common.Row, vocabulary: int) -> list[int]:
+    ids = row["input_ids"]
+    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary for token in ids):
+        raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {vocabulary} ids")
+    return ids
 
 
 def encode_pieces(pieces: Iterator[str | list[int]], tokenizer: Any) -> Iterator[list[int]]:
     """Many at a time, so that the tokenizer can use all cores."""
+    special = common.SpecialText(tokenizer)
     while chunk := list(itertools.islice(pieces, 64)):
         texts = [piece for piece in chunk if isinstance(piece, str)]
+        special.count(*texts)
         encoded = iter(common.encode(tokenizer, texts, add_special_tokens=False))
         yield from (next(encoded) if isinstance(piece, str) else piece for piece in chunk)
+    special.report("the text")
 
 
 def cached_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
-    """Tokenised once by rank 0, under a name that changes with the text and the tokenizer."""
-    key = common.digest(source, common.tokenizer_identity(tokenizer), args.text_field)
-    path = Path(args.cache_dir or Path(args.out, "cache"), f"{key}.int32")
-    with common.together():
-        if common.rank() == 0 and not path.exists():
-            say(f"tokenising {source if isinstance(source, Path) else args.data}")
-            with common.atomic(path) as file:
-                pieces = read_pieces(source, tokenizer, args.text_field)
-                for ids in common.progress(encode_pieces(pieces, tokenizer), "pieces"):
-                    file.write(np.array(ids, np.int32).tobytes())
-    with common.together(), common.blame(f"can't read {path} (it must be on a disk that all nodes share)"):
-        tokens = np.memmap(path, np.int32, "r") if path.stat().st_size else np.zeros(0, np.int32)
-    return tokens
+    pieces = encode_pieces(read_pieces(source, tokenizer, args.text_field), tokenizer)
+    content = (np.array(ids, np.int32).tobytes() for ids in pieces)
+    return common.cached_tokens([source], tokenizer, args.text_field, content, args)
 
 
 def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
@@ -616,17 +629,54 @@ def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
         print(tokenizer.decode(new))
 
 
-# ---- Loading
+# ---- Loading and export
+
+USAGE = """
+import rmt_lm  # with common.py, from nano-methods
+
+model, tokenizer = rmt_lm.load(".")
+print(tokenizer.decode(rmt_lm.generate(model, tokenizer.encode("The", add_special_tokens=False), max_new_tokens=20)))
+"""
 
 
-def load(path: str | Path, device: str | torch.device = "cpu", trust_remote_code: bool = False) -> tuple[RMT, Any]:
-    """The model and tokenizer of a run folder (its best weights) or of a checkpoint."""
+def load(
+    path: str | Path,
+    device: str | torch.device = "cpu",
+    trust_remote_code: bool = False,
+    model: str | Path | None = None,
+) -> tuple[RMT, Any]:
+    """The model and tokenizer of a run folder (its best weights), a checkpoint or an export.
+
+    `model` is where the base model is now, if it has moved.
+    """
     saved = common.read_checkpoint(path, __file__)
-    args = Args(**saved["args"] | dict(dtype="fp32", trust_remote_code=trust_remote_code))
+    args = build_parser().reopen(saved, path, model, dtype="fp32", trust_remote_code=trust_remote_code)
     tokenizer = build_tokenizer(args)
-    model = build_model(args, tokenizer, saved["extra"])
-    common.load_weights(model, saved["model"])
-    return model.to(device).eval(), tokenizer
+    rmt = build_model(args, tokenizer, saved["extra"])
+    common.restore(rmt, saved)
+    return rmt.to(device).eval(), tokenizer
+
+
+def export(model: RMT, tokenizer: Any, run: common.Run) -> None:
+    """A stock backbone with LoRA merged into it, and beside it the memory's weights and any adapters."""
+    for name, module in list(model.lm.named_modules()):
+        if hasattr(module, "lora_A"):
+            module.merge()
+            model.lm.set_submodule(name, module.base_layer)
+    ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.") or ".adapter." in name}
+    stock = {name: w for name, w in model.lm.state_dict().items() if f"lm.{name}" not in ours}
+    inputs = (
+        f"Text of any length, read {model.segment_length} tokens at a time. Stock `from_pretrained` loads the "
+        f"backbone alone: the memory is in `{common.EXPORT_TENSORS}`."
+    )
+    with common.together():
+        if common.rank() == 0:
+            with run.export() as folder:
+                model.lm.save_pretrained(folder, state_dict=stock)
+                tokenizer.save_pretrained(folder)
+                common.write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
+                flags = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False)
+                common.make_portable(run, folder, ours, "lm.", **flags)
 
 
 # ---- Training
@@ -641,17 +691,22 @@ def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Opti
 
 
 @common.entry_point()
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, __file__, FREE_FLAGS)
+    run = common.Run(args, __file__)
     scaler = common.precision(args, device)
     tokenizer = build_tokenizer(args)
-    data = {} if args.generate else load_data(args, tokenizer)
+    data = {} if args.generate or args.export else load_data(args, tokenizer)
     model = build_model(args, tokenizer, run.extra).to(device)
     run.restore(model)
     if args.generate:
-        return generate_file(model, tokenizer, args)
+        generate_file(model, tokenizer, args)
+        return {}
+    if args.export:
+        export(model, tokenizer, run)
+        return {}
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data))
 
@@ -702,10 +757,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if run.save_due() or stop:
             run.save()
         if stop:
-            return say(f"stopped and saved at step {step}; the same command resumes")
+            return run.stopped()
 
     run.restore_best()
-    run.report(final_results(model, tokenizer, data))
+    return run.report(final_results(model, tokenizer, data))
 
 
 if __name__ == "__main__":

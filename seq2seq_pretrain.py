@@ -10,6 +10,7 @@ pairs, the pairs are made by T5's span corruption. Hao, Liu and Mou, arXiv 2210.
 """
 
 import functools
+import glob
 import importlib.util
 import itertools
 import json
@@ -32,74 +33,82 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 DEMO = dict(size="tiny", vocab_size=600, steps=400, lr=1.5e-3, dropout=0.0, log_every=50, eval_every=200)
 # Encoder layers, decoder layers, width, feed-forward width.
 SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
-MODEL_FLAGS = "model config tokenizer size vocab_size".split()
-FREE_FLAGS = "eval_batch_size num_beams length_penalty max_new_tokens do_sample sample_temperature top_p".split()
 PLUMBING = "--criterion --num-workers --world-size".split()
+RATIO = common.number(float, 1, math.inf)
+
+
+def build_parser() -> common.Parser:
+    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
+    parser = common.Parser(__file__, __doc__)
+    # fmt: off
+    flag = parser.section("model")
+    flag.base("--model", "-mn", "--model-name", type=place, help="Hub id or folder; left out, a random start")
+    flag.base("--config", "-cn", "--config-name", type=place, help="the architecture, in place of --size")
+    flag.base("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
+    flag.base("--tokenizer", "-tn", "--tokenizer-name", type=place, help="left out, the model's, or a new BPE")
+    flag.base("--vocab_size", type=common.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag.fixed("--dropout", type=SHARE, help="replaces the config's main dropout rate")
+    flag = parser.section("data")
+    flag.free("--data", "-d", type=place, help="folder of splits, file or Hub id; left out, the demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--suffixes", "-s", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
+    flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
+    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
+    flag.fixed("--max_length", "--max-length", type=common.number(int, 8), default=512, help="each side is shorter")
+    flag.fixed("--length_ratio", "--length-ratio", type=RATIO, help="drop pairs more lopsided than this")
+    flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
+    flag.fixed("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
+    flag = parser.section("training")
+    flag.fixed("--label_smoothing", "--label-smoothing", type=SHARE, default=0.1, help="in training only")
+    flag.fixed("--temperature", type=common.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
+    flag.free("--steps", "--num-training-steps", type=COUNT, default=4000, help="optimizer updates")
+    flag.fixed("--max_tokens", "--max-tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
+    flag.free("--grad_accum", "--iter-per-update", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--optim", type=str.lower, choices=["adam"], default="adam", help="fused, with betas 0.9 and 0.98")
+    flag.fixed("--lr", "-lr", "--learning-rate", type=REAL, help="peak learning rate; left out, it suits the model")
+    flag.fixed("--schedule", "--scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
+    flag.fixed("--warmup", "--num-warmup-steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+    flag.fixed("--weight_decay", "--weight-decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", "--max-norm", type=REAL, default=1.0, help="0 doesn't clip")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", "--save-dir", default="out/seq2seq_pretrain", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--fp32", **SWITCH, help="the same as --dtype fp32")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", "--update-per-log", type=WHOLE, default=100, help="in updates; 0 is only at the end")
+    flag.free("--eval_every", type=WHOLE, default=1000, help="likewise")
+    flag.free("--save_every", "--update-per-save", type=WHOLE, default=1000, help="likewise")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
+    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
+    flag.fixed("--init_from", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
+    flag.once("--generate", metavar="FILE", help="translate each line of this file")
+    flag.free("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
+    flag.free("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
+    flag.free("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
+    flag.free("--do_sample", **SWITCH, help="sample in place of beam search")
+    flag.free("--sample_temperature", type=common.number(float, 1e-6), default=1.0, help="divides sampled logits")
+    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    # fmt: on
+    parser.ignore(PLUMBING)
+    return parser
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser(__file__, __doc__)
-    # fmt: off
-    flag = parser.add_argument_group("model").add_argument
-    flag("--model", "-mn", "--model-name", type=place, help="Hub id or folder; left out, a random start")
-    flag("--config", "-cn", "--config-name", type=place, help="the architecture, in place of --size")
-    flag("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
-    flag("--tokenizer", "-tn", "--tokenizer-name", type=place, help="left out, the model's, or a new BPE")
-    flag("--vocab_size", type=common.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
-    flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag("--dropout", type=SHARE, help="replaces the config's main dropout rate")
-    flag = parser.add_argument_group("data").add_argument
-    flag("--data", "-d", type=place, help="folder of splits, file or Hub id; left out, the demo")
-    flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag("--suffixes", "-s", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns; plain text needs none")
-    flag("--source_prefix", default="", help="starts each source, as T5 expects")
-    flag("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag("--max_length", "--max-length", type=common.number(int, 8), default=512, help="each side is shorter")
-    flag("--length_ratio", "--length-ratio", type=common.number(float, 1), help="drop pairs more lopsided than this")
-    flag("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
-    flag("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
-    flag = parser.add_argument_group("training").add_argument
-    flag("--label_smoothing", "--label-smoothing", type=SHARE, default=0.1, help="in training only")
-    flag("--temperature", type=common.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
-    flag("--steps", "--num-training-steps", type=COUNT, default=4000, help="optimizer updates")
-    flag("--max_tokens", "--max-tokens", type=COUNT, default=1024, help="per micro-batch: both sides, with padding")
-    flag("--grad_accum", "--iter-per-update", type=COUNT, default=1, help="micro-batches per update")
-    flag("--optim", type=str.lower, choices=["adam"], default="adam", help="fused, with betas 0.9 and 0.98")
-    flag("--lr", "-lr", "--learning-rate", type=REAL, help="peak learning rate; left out, it suits the model")
-    flag("--schedule", "--scheduler", choices=common.SCHEDULES, default="linear", help="after the warm-up")
-    flag("--warmup", "--num-warmup-steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag("--weight_decay", "--weight-decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag("--max_grad_norm", "--max-norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.add_argument_group("run").add_argument
-    flag("--out", "--save-dir", default="out/seq2seq_pretrain", help="the run folder")
-    flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag("--fp32", **SWITCH, help="the same as --dtype fp32")
-    flag("--compile", **SWITCH, help="torch.compile each layer")
-    flag("--log_every", "--update-per-log", type=WHOLE, default=100, help="in updates; 0 is only at the end")
-    flag("--eval_every", type=WHOLE, default=1000, help="likewise")
-    flag("--save_every", "--update-per-save", type=WHOLE, default=1000, help="likewise")
-    flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag("--patience", type=WHOLE, default=0, help="evaluations without a gain; 0: any")
-    flag("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag("--init_from", type=place, help="start from another run's weights")
-    flag("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.add_argument_group("evaluation and generation").add_argument
-    flag("--eval_only", **SWITCH, help="score the run in --out")
-    flag("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
-    flag("--generate", metavar="FILE", help="translate each line of this file")
-    flag("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
-    flag("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
-    flag("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
-    flag("--do_sample", **SWITCH, help="sample in place of beam search")
-    flag("--sample_temperature", type=common.number(float, 1e-6), default=1.0, help="divides the logits in sampling")
-    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    # fmt: on
-    args, typed = parser.resolve(argv, lambda args: dict(steps=100) if args.model else DEMO, MODEL_FLAGS, PLUMBING)
+    args, typed = build_parser().resolve(argv, lambda args: dict(steps=100) if args.model else DEMO)
 
     if vars(args).pop("fp32"):
         args.dtype = "fp32"
+    if args.length_ratio == math.inf:
+        args.length_ratio = None
     if args.lr is None:
         args.lr = 1e-4 if args.model else 7e-4 if args.config else 0.25 / SIZES[args.size][2]
     if not 0 < args.noise_density <= 0.5:
@@ -204,7 +213,7 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
     if "config" in extra:
         config = AutoConfig.for_model(**json.loads(extra["config"]))
     elif name := args.config or args.model:
-        with common.blame(f"can't load {name} (check the id or path, and the network)"):
+        with common.blame(f"can't load {name} {common.advice_on(name)}"):
             config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
         if not config.is_encoder_decoder:
             raise UserError(f"{name} is a {config.model_type}, not an encoder-decoder: try google-t5/t5-small")
@@ -271,17 +280,40 @@ def demo_splits() -> dict[str, Any]:
     return dict(train=rows[200:], val=rows[:200])
 
 
+def other_side(file: Path, suffix: str) -> Path:
+    """train.de.gz has train.en or train.en.gz beside it."""
+    stem = re.sub(r"\.[^.]+" + common.PACKED, "", file.name, count=1)
+    pattern = re.escape(f"{stem}.{suffix}") + common.PACKED
+    found = [path for path in file.parent.glob(glob.escape(stem) + ".*") if re.match(pattern, path.name, re.I)]
+    if not found:
+        raise UserError(f"{file} has only one side: add {stem}.{suffix}, or remove it")
+    return min(found)
+
+
 def list_sources(data: str, suffixes: list[str]) -> dict[str, Any]:
-    """Each split as a tuple: two line-aligned files, or one source of rows or plain text."""
-    path, endings = Path(data), [f".{suffix}" for suffix in suffixes]
-    if path.is_file() and path.suffix in endings:
-        return dict(train=tuple(path.with_suffix(ending) for ending in endings))
-    if not any(any(path.glob(f"*{ending}{packed}")) for ending in endings for packed in ("", ".gz")):
-        return {split: (source,) for split, source in common.list_splits(data).items()}
-    source, target = (common.list_splits(data, ending) for ending in endings)
-    if lone := {"train", "val"} & (source.keys() ^ target.keys()):
-        raise UserError(f"{data} has only one side of the {lone.pop()} split: add the other, or remove it")
-    return {split: (source[split], target[split]) for split in source if split in target}
+    """Each split as a tuple: two line-aligned sides, or one source of rows or plain text."""
+
+    def side_of(file: Path) -> str | None:
+        return next((s for s in suffixes if re.search(re.escape(f".{s}") + common.PACKED, file.name, re.I)), None)
+
+    def both_sides(files: Iterable[Path]) -> tuple[Any, ...]:
+        sources = common.as_source({other_side(file, suffixes[0]) for file in files})
+        targets = [other_side(file, suffixes[1]) for file in common.files_of(sources)]
+        return sources, common.Shards(targets) if len(targets) > 1 else targets[0]
+
+    if Path(data).is_dir() and suffixes and any(map(side_of, Path(data).rglob("*"))):
+        source, target = (common.list_splits(data, f".{suffix}") for suffix in suffixes)
+        if lone := {"train", "val"} & (source.keys() ^ target.keys()):
+            raise UserError(f"{data} has only one side of the {lone.pop()} split: add the other, or remove it")
+        if lone_test := {"test"} & (source.keys() ^ target.keys()):
+            say(f"warning: {data}: left out the {lone_test.pop()} split, which has only one side")
+        files = {s: [*common.files_of(source[s]), *common.files_of(target[s])] for s in source if s in target}
+        return {split: both_sides(files[split]) for split in files}
+    splits = common.list_splits(data)
+    named = common.files_of(splits.get("train"))
+    if named and all(map(side_of, named)):
+        return dict(train=both_sides(named))
+    return {split: (source,) for split, source in splits.items()}
 
 
 def find_sources(args: Args) -> dict[str, Any]:
@@ -293,25 +325,35 @@ def find_sources(args: Args) -> dict[str, Any]:
 def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
     """Yields (source, target), or (piece,) of plain text."""
     if len(source) == 2:
-        lines = itertools.zip_longest(*map(common.read_lines, source))
-        for left, right in lines:
-            if (left is None or right is None) and (left or right or "").strip():  # blank last lines harm nothing
-                counts = " but ".join(f"{file} has {sum(1 for _ in common.read_lines(file))} lines" for file in source)
-                raise UserError(f"{counts}: line n of one must translate line n of the other")
-            if left is not None and right is not None:
-                yield left.strip(), right.strip()
+        for files in zip(*map(common.files_of, source), strict=True):
+            yield from aligned_lines(*files)
     elif args.suffixes or common.holds_rows(source[0]):
-        names = [name.lower() for name in args.suffixes or []]
-        for row in common.read_rows(source[0], names or [*itertools.chain(*COLUMNS)]):
-            row = common.Row(row["translation"], row.where) if isinstance(row.get("translation"), dict) else row
-            names = names or next((list(names) for names in COLUMNS if set(names) <= row.keys()), [])
-            if not names:
-                raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
-            texts = tuple(row.text(name).strip() for name in names)
-            yield from pieces(texts[0]) if len(texts) == 1 else [texts]
+        yield from record_texts(source[0], [name.lower() for name in args.suffixes or []])
     else:
         for line in common.read_lines(source[0]):
             yield from pieces(line)
+
+
+def aligned_lines(*files: Path) -> Iterator[tuple[str, str]]:
+    for left, right in itertools.zip_longest(*map(common.read_lines, files)):
+        if left is not None and right is not None:
+            yield left.strip(), right.strip()
+        elif (left or right or "").strip():  # blank last lines harm nothing
+            counts = " but ".join(f"{file} has {sum(1 for _ in common.read_lines(file))} lines" for file in files)
+            raise UserError(f"{counts}: line n of one must translate line n of the other")
+
+
+def record_texts(source: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
+    """With no `names`, the first record chooses among COLUMNS."""
+    columns = names or [*itertools.chain(*COLUMNS)]
+    for row in common.naming_columns(source, common.read_rows(source, columns, only=[*columns, "translation"])):
+        if isinstance(row.get("translation"), dict):
+            row = common.Row(row["translation"], row.where)
+        names = names or next((list(names) for names in COLUMNS if set(names) <= row.keys()), [])
+        if not names:
+            raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
+        texts = tuple(row.text(name).strip() for name in names)
+        yield from pieces(texts[0]) if len(texts) == 1 else [texts]
 
 
 def pieces(text: str) -> Iterator[tuple[str]]:
@@ -319,17 +361,7 @@ def pieces(text: str) -> Iterator[tuple[str]]:
     return ((part[0].strip(),) for part in re.finditer(r"\S.{0,1999}(?=\s|$)|\S{1,2000}", text, re.S))
 
 
-def cached(name: str, content: Iterable[bytes], args: Args) -> Path:
-    """A file that rank 0 makes once. Its name holds a fingerprint of all that it depends on."""
-    path = Path(args.cache_dir or Path(args.out, "cache"), name)
-    with common.together():
-        if common.rank() == 0 and not path.exists():
-            say(f"tokenising into {path}")
-            with common.atomic(path) as file:
-                file.writelines(common.progress(content, "pieces"))
-    if not all(common.gather([path.exists()])):
-        raise UserError(f"only some ranks see {path}: it must be on a disk that all nodes share")
-    return path
+cached = common.cached
 
 
 def train_bpe(source: tuple[Any, ...], args: Args) -> Iterator[bytes]:
@@ -343,7 +375,8 @@ def train_bpe(source: tuple[Any, ...], args: Args) -> Iterator[bytes]:
     trainer = trainers.BpeTrainer(
         vocab_size=args.vocab_size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
-    bpe.train_from_iterator(itertools.chain.from_iterable(read_texts(source, args)), trainer)
+    texts = itertools.chain.from_iterable(read_texts(source, args))
+    bpe.train_from_iterator((common.clip(text, args.max_length) for text in texts), trainer)
     yield bpe.to_str().encode()
 
 
@@ -358,7 +391,8 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
         return tokenizer
     if "tokenizer" not in extra:
         source = find_sources(args)["train"]
-        name = common.digest(*source, args.suffixes, args.vocab_size) + ".json"
+        kinds = [common.holds_rows(side) for side in source]
+        name = common.digest(*source, kinds, args.suffixes, args.vocab_size) + ".json"
         extra["tokenizer"] = cached(name, train_bpe(source, args), args).read_text(encoding="utf-8")
     bpe = Tokenizer.from_str(extra["tokenizer"])
     return PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token="<pad>", eos_token="</s>", split_special_tokens=True)
@@ -366,8 +400,10 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
 
 def encode_source(source: tuple[Any, ...], tokenizer: Any, args: Args) -> Iterator[bytes]:
     """Plain text is one run of tokens. Of pairs, each side ends with -1, and a blank side has no tokens."""
-    texts = read_texts(source, args)
+    special = common.SpecialText(tokenizer)
+    texts = (tuple(common.clip(text, args.max_length) for text in sides) for sides in read_texts(source, args))
     while chunk := list(itertools.islice(texts, 1000)):
+        special.count(*itertools.chain(*chunk))
         if len(chunk[0]) == 1:
             rows = common.encode(tokenizer, [text for (text,) in chunk], add_special_tokens=False)
         else:
@@ -376,6 +412,7 @@ def encode_source(source: tuple[Any, ...], tokenizer: Any, args: Args) -> Iterat
             sides = zip(itertools.chain(*chunk), itertools.chain(*encoded), strict=True)
             rows = [[*ids, -1] if text else [-1] for text, ids in sides]
         yield np.fromiter(itertools.chain.from_iterable(rows), np.int32).tobytes()
+    special.report(source[0])
 
 
 def encode_targets(tokenizer: Any, pairs: Sequence[tuple[str, ...]]) -> list[list[int]]:
@@ -421,7 +458,7 @@ def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args) -> tuple[Pair
     """The pairs that pass the filters, and the numbers of those held out."""
     ends = np.flatnonzero(tokens < 0)
     lengths = np.diff(ends, prepend=-1).reshape(-1, 2) - 1
-    held = common.hold_out(list(range(len(lengths))), args.seed)[1] if hold_out else []
+    held = common.hold_out(list(range(len(lengths))), common.hold_out_seed(args))[1] if hold_out else []
     longer, shorter, keep = lengths.max(1), lengths.min(1), np.ones(len(lengths), bool)
     reasons = {
         "held out": np.isin(np.arange(len(lengths)), held),
@@ -443,7 +480,8 @@ def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args) -> tuple[Pair
 def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args: Args) -> Pairs:
     """Every line stays. One that is too long is cut for the model, but its reference is not."""
     sources = encode_sources(split, [source for source, _ in texts], tokenizer, args)
-    targets = [common.truncate(ids, args.max_length) for ids in encode_targets(tokenizer, texts)]
+    clipped = [(source, common.clip(target, args.max_length)) for source, target in texts]
+    targets = [common.truncate(ids, args.max_length) for ids in encode_targets(tokenizer, clipped)]
     sides = list(zip(sources, targets, strict=True))
     lengths = np.array([[len(source), len(target)] for source, target in sides])
     tokens = np.concatenate([source + target for source, target in sides])
@@ -453,18 +491,18 @@ def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args
 
 
 def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args) -> list[list[int]]:
-    rows = common.encode(tokenizer, [args.source_prefix + line for line in lines])
+    rows = common.encode(tokenizer, [args.source_prefix + common.clip(line, args.max_length) for line in lines])
     say(f"{name}: kept {len(rows):,} lines, truncated {sum(len(ids) > args.max_length for ids in rows):,}, dropped 0")
     return [common.truncate(ids, args.max_length) or [tokenizer.eos_token_id] for ids in rows]
 
 
 def load_data(args: Args, tokenizer: Any) -> dict[str, Pairs]:
     def tokenised(source: tuple[Any, ...]) -> np.ndarray:
-        key = common.digest(*source, common.tokenizer_identity(tokenizer), args.suffixes, args.source_prefix)
-        path = cached(key + ".int32", encode_source(source, tokenizer, args), args)
-        if not path.stat().st_size:
+        settings = [args.suffixes, args.source_prefix, max(args.max_length, 2048)]  # where common.clip cuts
+        tokens = common.cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
+        if not len(tokens):
             raise UserError(f"{source[0]} is empty")
-        return np.memmap(path, np.int32, "r")
+        return tokens
 
     sources, data = find_sources(args), dict[str, Pairs]()
     sides = {len(first) for source in sources.values() for first in itertools.islice(read_texts(source, args), 1)}
@@ -594,40 +632,70 @@ def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> None:
 # ---- Loading and export
 
 
-def load(path: str | Path, device: str | torch.device = "cpu", trust_remote_code: bool = False) -> tuple[Any, Any]:
-    """The stock model and tokenizer of a run folder (its best weights) or of a checkpoint."""
+USAGE = """
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained("."), AutoTokenizer.from_pretrained(".")
+output = model.generate(**tokenizer({prefix!r} + "A source", return_tensors="pt"))
+print(tokenizer.decode(output[0], skip_special_tokens=True))
+"""
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device = "cpu",
+    trust_remote_code: bool = False,
+    model: str | Path | None = None,
+) -> tuple[Any, Any]:
+    """The stock model and tokenizer of a run folder (its best weights), a checkpoint or an export.
+
+    `model` is where the base model is now, if it has moved.
+    """
     saved = common.read_checkpoint(path, __file__)
-    args = Args(**saved["args"] | dict(trust_remote_code=trust_remote_code))
+    args = build_parser().reopen(saved, path, model, trust_remote_code=trust_remote_code)
     tokenizer = build_tokenizer(args, saved["extra"])
-    model = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
-    common.load_weights(model, saved["model"])
-    return model.lm.to(device).eval(), tokenizer
+    wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
+    common.restore(wrapped, saved)
+    return wrapped.lm.to(device).eval(), tokenizer
 
 
 def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> None:
+    """A stock model, with its tokenizer and its decoding settings."""
+    args = model.args
+    inputs = f"One source of fewer than {args.max_length} tokens"
+    inputs += f", after the prefix `{args.source_prefix}`." if args.source_prefix else "."
+    inputs += " It maps `{}` to `{}`.".format(*args.suffixes) if args.suffixes else ""
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
                 model.lm.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
+                common.write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=args.source_prefix))
+                if args.export:
+                    common.make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)
 
 
 # ---- Training
 
 
 @common.entry_point()
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, __file__, FREE_FLAGS)
+    run = common.Run(args, __file__)
     config = build_config(args, run.extra)
     scaler = common.precision(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
     tokenizer = build_tokenizer(args, run.extra)
-    data = {} if args.generate else load_data(args, tokenizer)
+    data = {} if args.generate or args.export else load_data(args, tokenizer)
     model = build_model(args, config, tokenizer, run.extra).to(device)
     run.restore(model)
     if args.generate:
-        return generate_file(model, tokenizer, args)
+        generate_file(model, tokenizer, args)
+        return {}
+    if args.export:
+        export(model, tokenizer, run)
+        return {}
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data))
 
@@ -673,11 +741,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if run.save_due() or stop:
             run.save()
         if stop:
-            return say(f"stopped and saved at step {step}; the same command resumes")
+            return run.stopped()
 
     run.restore_best()
+    results = run.report(final_results(model, tokenizer, data))
     export(model, tokenizer, run)
-    run.report(final_results(model, tokenizer, data))
+    return results
 
 
 if __name__ == "__main__":

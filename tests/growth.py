@@ -3,11 +3,13 @@
     python tests/growth.py segments --text wiki.train.raw
     python tests/growth.py startup --text wiki.train.raw
     python tests/growth.py ranks --text wiki.train.raw
+    python tests/growth.py files --text wiki.train.raw
 
 Each figure comes from a real run of a script on the CPU. Larger inputs are made by shuffling the text's sentences.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -97,11 +99,44 @@ def ranks(folder, text, sentences):
         print(f"{script:<17}{rates[0]:>10.1f}{rates[1]:>11.1f}{rates[1] / rates[0]:>7.2f}x", flush=True)
 
 
+def files(folder, text, sentences):
+    """10 MB as one file and as a thousand, and records at and past the limit."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(sentences, k=100))[:9999] + "\n" for _ in range(1000)]
+    layouts = dict(one=lambda i: "train.txt", shards="train-{:05}-of-01000.txt".format, documents="page{}.txt".format)
+    print("input                        s      MiB")
+    for name, file_name in layouts.items():
+        (folder / name).mkdir()
+        for i, part in enumerate(texts):
+            with open(folder / name / file_name(i), "a") as file:
+                file.write(part)
+        times, peak = measure(
+            "rmt_lm", GPT2, "--data", folder / name, "--out", folder / f"{name}-run", until="training "
+        )
+        print(f"{name:<24}{times[-1]:>6.1f}{peak:>9,.0f}", flush=True)
+
+    def huge(name, first, second, size):
+        with gzip.open(folder / name, "wt", compresslevel=1) as file:
+            file.writelines(json.dumps({first: sentence, second: "yes"}) + "\n" for sentence in sentences[:40])
+            file.write(f'{{"{second}": "yes", "{first}": "')
+            file.writelines("red dog " * 2**10 for _ in range(size // 2**13))
+            file.write('"}\n')
+        return ["--data", folder / name, "--out", folder / f"{name}-run"]
+
+    times, peak = measure("moe_sft", *huge("past.jsonl.gz", "completion", "prompt", 671 * 10**6), until="error")
+    print(f"{'671 MB record, refused':<24}{times[-1]:>6.1f}{peak:>9,.0f}", flush=True)
+    fields = dict(seq2seq_pretrain=("source", "target"), moe_sft=("completion", "prompt"))
+    for script in tiny.SCRIPTS:
+        flags = huge(f"{script}.jsonl.gz", *fields.get(script, ("text", "label")), 2**27 - 2**13)
+        times, peak = measure(script, *flags, *[GPT2] * (script == "rmt_lm"), until="training ")
+        print(f"{script:<24}{times[-1]:>6.1f}{peak:>9,.0f}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["segments", "startup", "ranks"])
+    parser.add_argument("what", choices=["segments", "startup", "ranks", "files"])
     parser.add_argument("--text", type=Path, required=True, help="a plain text of 100 kB or more")
     options = parser.parse_args()
     found = re.findall(r"[A-Z][^.\n]{20,200}\.", options.text.read_text())
     with tempfile.TemporaryDirectory() as scratch:
-        dict(segments=segments, startup=startup, ranks=ranks)[options.what](Path(scratch), options.text, found)
+        globals()[options.what](Path(scratch), options.text, found)

@@ -118,7 +118,7 @@ def test_order_is_shuffled_epochs_however_it_is_cut(size, seed, start, count):
     assert size < 9 or whole[:size] != whole[size : 2 * size]
 
 
-@pytest.mark.parametrize("name", ["linear", "cosine", "inverse_sqrt", "constant_with_warmup"])
+@pytest.mark.parametrize("name", ["linear", "cosine", "cosine_with_restarts", "inverse_sqrt", "constant_with_warmup"])
 def test_schedules_equal_transformers(name):
     """Ours count from 1, so that no update has a rate of zero."""
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)

@@ -4,8 +4,6 @@ import argparse
 import importlib
 import re
 import shlex
-import sys
-import types
 
 import pytest
 import tiny
@@ -54,18 +52,16 @@ def test_the_readmes_commands_run_on_small_stand_ins(script, lab, tmp_path, monk
 
 
 @pytest.mark.parametrize("script, diff", HACKS, ids=[script for script, _ in HACKS])
-def test_the_worked_changes_train(script, diff, lab, tmp_path, monkeypatch):
-    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+")
-    source, hacked = (tiny.ROOT / f"{script}.py").read_text(), types.ModuleType("hacked")
-    assert source.count(old) == 1
-    hacked.__file__ = str(tiny.ROOT / f"{script}.py")
-    monkeypatch.setitem(sys.modules, "hacked", hacked)
-    exec(source.replace(old, new), vars(hacked))
-    if script == "prompt_t5_ddp":
+def test_the_worked_changes_train_resume_and_load(script, diff, lab, tmp_path):
+    hunks = [hunk.splitlines(True) for hunk in diff.split("@@\n")]
+    changes = [["".join(line[1:] for line in hunk if line[0] == sign) for sign in "-+"] for hunk in hunks]
+    hacked, flags = tiny.hack(script, tmp_path, *changes), ["--prompt_scale 2"] * ("prompt_scale" in diff)
+    if "ag_news" in diff:
         data = tiny.write_jsonl(tmp_path / "news.jsonl", [dict(text="red", label=i % 4) for i in range(20)])
-        hacked.main(lab.command(script, tmp_path / "hacked", "--datasets news --data", data))
-        assert "val_f1" in tiny.results(tmp_path / "hacked")
-    else:
-        hacked.main(lab.command(script, tmp_path / "hacked"))
-        assert tiny.column(tmp_path / "hacked", "loss") != tiny.column(lab.run(script, tmp_path / "plain"), "loss")
-    assert tiny.column(tmp_path / "hacked", "grad_norm")[-1] > 0
+        flags = ["--datasets news --data", data]
+    for name, steps in [("whole", 6), ("parts", 3), ("parts", 6)]:
+        results = hacked.main(lab.command(script, tmp_path / name, *flags, f"--steps {steps}"))
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert tiny.column(tmp_path / "whole", "loss") != tiny.column(lab.run(script, tmp_path / "plain"), "loss")
+    assert "ag_news" not in diff or "val_f1" in results
+    assert not hacked.load(tmp_path / "whole")[0].training

@@ -75,7 +75,8 @@ def test_a_signal_to_one_rank_saves_and_stops_all(script, code, lab, tmp_path):
         os.kill(jobs[1].pid, code)
     finally:
         codes = processes.finish(jobs, 30)
-    assert codes == [0, 0] and tiny.checkpoint(out)["step"] == tiny.metrics(out)[-1]["step"]
+    assert codes == [0, 130 if code == signal.SIGINT else 0]
+    assert tiny.checkpoint(out)["step"] == tiny.metrics(out)[-1]["step"]
 
 
 def test_torchrun_restarts_a_killed_rank_and_passes_sigterm_on(lab, tmp_path):

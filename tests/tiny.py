@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import importlib.util
 import json
 import random
+import sys
 from pathlib import Path
 
 import torch
@@ -134,6 +136,20 @@ def split(words):
 
 def main(script, *words):
     importlib.import_module(script).main(split(words))
+
+
+def hack(script, folder, *changes, name=None):
+    """A copy of a script with each (old, new) change made, imported."""
+    source = (ROOT / f"{script}.py").read_text()
+    for old, new in changes:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    path = Path(folder, f"{name or script}.py")
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location("hacked", path)
+    sys.modules["hacked"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["hacked"])
+    return sys.modules["hacked"]
 
 
 def checkpoint(out, name="last.pt"):

@@ -1,0 +1,71 @@
+"""--export: a folder that works on another machine."""
+
+import importlib
+import re
+import shutil
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
+FLAGS = dict(rmt_lm="--use_lora --use_adapter --adapter_bottleneck_dim 4", moe_sft="--bits 4")
+
+
+@each_script
+def test_an_export_outlives_its_run_its_data_and_its_base(script, lab, tmp_path, capsys, monkeypatch):
+    home, prompts = tmp_path / "home", tmp_path / "prompts.txt"
+    base = shutil.copytree(lab.command(script, "unused")[1], home / "base")
+    data = tiny.write_data(home / "data", script)
+    out = lab.run(script, home / "run", FLAGS.get(script, "--seed 0"), "--model", base, "--data", data)
+    trained = tiny.results(out)
+    prompts.write_text("red dog\n")
+    tiny.main(script, "--device cpu --out", out, "--generate", prompts)
+    generated = capsys.readouterr().out
+
+    shutil.rmtree(data)
+    for _ in range(2):  # a run may replace its own export
+        tiny.main(script, "--device cpu --out", out, "--export", home / "export")
+    export = shutil.move(home / "export", tmp_path / "elsewhere")
+    shutil.rmtree(home)
+    for file in export.iterdir():
+        assert str(tmp_path).encode() not in file.read_bytes(), file
+        assert file.stat().st_mode & 0o044 == export.stat().st_mode & 0o044
+    readme = (export / "README.md").read_text()
+    assert f"| `val_loss` | {trained['val_loss']:.4g} |" in readme and "Base model: `base`" in readme
+
+    t5 = dict(model=lab.model("t5")) if script == "prompt_t5_ddp" else {}
+    assert not importlib.import_module(script).load(export, **t5)[0].training
+    flags = ["--device cpu --out", export, *(["--model", t5["model"]] if t5 else [])]
+    tiny.main(script, *flags, "--generate", prompts)
+    assert capsys.readouterr().out == generated
+    with pytest.raises(SystemExit, match="name the data to score"):
+        tiny.main(script, *flags, "--eval_only")
+    tiny.main(script, *flags, "--eval_only --data", lab.data(script))
+    assert tiny.results(export)["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
+
+    monkeypatch.chdir(export)
+    exec(re.search(r"```python\n(.*)```", readme, re.S)[1].replace("'base'", repr(t5.get("model"))), {})
+    assert capsys.readouterr().out.endswith("\n")
+
+
+@each_script
+def test_an_export_needs_a_run_and_replaces_nothing_else(script, lab, tmp_path):
+    with pytest.raises(SystemExit, match="no checkpoint in"):
+        lab.run(script, tmp_path / "run", "--export", tmp_path / "export")
+    out = lab.run(script, tmp_path / "run", "--steps 1")
+    mine = tiny.write_jsonl(tmp_path / "export" / "config.json", [1])
+    with pytest.raises(SystemExit, match="would replace .*config.json"):
+        tiny.main(script, "--out", out, "--export", mine.parent)
+    assert mine.read_text() == "1\n"
+    assert script == "rmt_lm" or "## Scores" in (out / "export" / "README.md").read_text()
+
+
+def test_rmts_backbone_loads_as_a_stock_model_with_lora_merged(lab, tmp_path):
+    out = lab.run("rmt_lm", tmp_path / "run", "--use_lora")
+    tiny.main("rmt_lm", "--out", out, "--export", tmp_path / "export")
+    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    assert not any(report.values())
+    tokens, trained = torch.arange(9)[None], importlib.import_module("rmt_lm").load(out)[0]
+    torch.testing.assert_close(stock(tokens).logits, trained.lm(tokens).logits, atol=1e-4, rtol=1e-4)

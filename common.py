@@ -1329,6 +1329,42 @@ def cached_tokens(sources: Sequence[Any], tokenizer: Any, settings: Any, content
     return np.memmap(path, np.int32, "r") if path.stat().st_size else np.zeros(0, np.int32)
 
 
+# ---- Muon
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's Muon on the groups marked `muon`, and its AdamW on the rest, as one optimizer with one rate."""
+
+    def __init__(self, groups: Any, lr: float, betas: tuple[float, float], weight_decay: float) -> None:
+        self.parts: list[torch.optim.Optimizer] = []
+        for group in groups:
+            settings: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay)
+            if group.get("muon"):
+                self.parts.append(torch.optim.Muon([group], adjust_lr_fn="match_rms_adamw", **settings))
+            else:
+                self.parts.append(torch.optim.AdamW([group], betas=betas, fused=True, **settings))
+        super().__init__(groups, {})
+
+    def step(self, closure: Any = None) -> Any:
+        for part, group in zip(self.parts, self.param_groups, strict=True):
+            part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
+            with NoBfloat16() if group.get("muon") and group["params"][0].is_cpu else nullcontext():
+                part.step()
+
+
+class NoBfloat16(torch.overrides.TorchFunctionMode):
+    """torch's Muon orthogonalises in bf16, which most CPUs can only emulate."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+
+
+def layer_matrices(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """The weights that Muon suits."""
+    weights = [(name, weight) for layer in layers for name, weight in layer.named_parameters()]
+    return [weight for name, weight in weights if weight.requires_grad and weight.ndim == 2 and "bias" not in name]
+
+
 # ---- Users' files: finding the splits
 
 SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}

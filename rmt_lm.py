@@ -1,20 +1,24 @@
 """Recurrent Memory Transformer: any causal LM reads a text of any length, one segment at a time.
 
 Each segment is fed as [memory | text | memory]. The text reads the first copy of the memory. The final hidden states
-at the second copy, which has seen the text, are the next segment's memory. Gradients flow back through that chain, so
+at the second copy, which has seen the text, make the next segment's memory. Gradients flow back through that chain, so
 the model learns what is worth keeping. Bulatov, Kuratov and Burtsev, arXiv 2207.06881 and 2304.11062.
+With --memory associative, each layer keeps a matrix of keys and values instead. Rodkin et al., arXiv 2407.04841.
 
     torchrun rmt_lm.py                                     # demo: recall a pass key from far back
     torchrun --nproc_per_node 8 rmt_lm.py --model gpt2 --data corpus.txt --curriculum 2 3 4 --out out/gpt2
     torchrun rmt_lm.py --out out/gpt2 --generate prompt.txt
+    torchrun rmt_lm.py --model_cfg tiny --tokenizer gpt2 --memory associative --data qa1 --filler book.txt --out out/qa
+    torchrun rmt_lm.py --out out/qa --generate story.txt --question "Where is Mary?"
 """
 
+import functools
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +35,14 @@ from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, pla
 
 DEMO = dict(input_size=20, num_mem_tokens=3, curriculum=[2, 3, 4, 6, 10, 20], steps=720, batch_size=32, lr=6e-3)
 DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_every=0)
-DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300])
-PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100)
+DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
+PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
+# The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
+TINY = dict(input_size=76, num_mem_tokens=4, overlap=8, key_width=16, memory_lr_scale=1.0, recompute=False)
+TINY |= dict(steps=3000, story_warmup=0.5, curriculum=[2, 3, 4, 6, 8, 12, 16], vary_n_segments=True, batch_size=32)
+TINY |= dict(optimizer="muon", lr=3e-3, warmup=50, weight_decay=0.01)
+TINY |= dict(log_every=100, eval_examples=100, eval_batch_size=25)
+MEMORIES = ["paper", "gated", "associative"]
 PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
 PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
 PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --reconstruction_loss_coef".split()
@@ -45,11 +55,14 @@ def build_parser() -> common.Parser:
     # fmt: off
     flag = parser.section("model")
     flag.base("--model", "--from_pretrained", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
-    flag.base("--model_cfg", type=place, help="a config to start from at random, in place of --model")
+    flag.base("--model_cfg", type=place, help="a config to start from at random, or tiny, the built-in one")
     flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag("--memory", choices=MEMORIES, default="gated", was="paper", help="how a segment's memory reaches the next")
     flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
-    flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and 2M of memory")
+    flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
+    flag("--overlap", type=WHOLE, default=0, help="tokens of the segment before that each one reads again")
+    flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
     flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
     flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
     flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
@@ -65,10 +78,12 @@ def build_parser() -> common.Parser:
     flag.free("--data", "--task_name", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
     flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
+    flag.free("--filler", type=place, metavar="BOOK", help="hide the sentences of each question's record in this text")
     flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
     flag.fixed("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
     flag.fixed("--input_seq_len", type=COUNT, help="the same in tokens")
     flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
+    flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
     flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag = parser.section("training")
@@ -78,8 +93,9 @@ def build_parser() -> common.Parser:
     flag.free("--steps", "--iters", type=COUNT, default=1000, help="optimizer updates")
     flag.free("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
     flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optimizer", type=str.lower, choices=["adamw", "adafactor"], default="adamw", help="AdamW is fused")
+    flag.fixed("--optimizer", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help="which")
     flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
+    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 20 if it is gated")
     flag.fixed("--schedule", "--lr_scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
     flag.fixed("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
     flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
@@ -104,15 +120,18 @@ def build_parser() -> common.Parser:
     flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
     flag.fixed("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
     flag.fixed("--eval_keys", type=COUNT, default=200, help="pass keys to score")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many questions at the start of each split")
     flag.free("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
     flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
     flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
     flag.once("--generate", metavar="FILE", help="continue the text in this file")
+    flag.once("--question", help="answer this about that file")
     flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
     flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
     flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
+    parser.preset = lambda args: TINY if args.model_cfg == "tiny" else {}
     parser.ignore(PLUMBING)
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     return parser
@@ -120,6 +139,358 @@ def build_parser() -> common.Parser:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     args, typed = build_parser().resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO)
+    settle_model_flags(args, typed)
+    settle_lengths(args, typed)
+    return args
+
+
+def segment_length(args: Args) -> int:
+    copies = 1 if is_associative(args) else 2
+    return int(args.input_size - copies * args.num_mem_tokens - args.overlap)
+
+
+def is_associative(args: Args) -> bool:
+    return args.memory == "associative" and args.num_mem_tokens > 0
+
+
+# ---- The method. B windows, L tokens in a window, S in a segment, M memory tokens, width d, vocabulary V.
+
+
+class RMT(nn.Module):
+    """The memory that is carried is (B, M, d) or, if it is associative, (B, layers, 6k, d + 1)."""
+
+    def __init__(self, lm: Any, args: Args) -> None:
+        super().__init__()
+        self.lm = lm
+        self.args = args
+        self.segment_length = segment_length(args)
+        self.kind = args.memory if args.num_mem_tokens else "paper"
+
+        # The memory tokens start out at the scale of the embeddings whose place they take.
+        with torch.no_grad():
+            embeddings = self.embed(torch.arange(lm.get_input_embeddings().num_embeddings))  # (V, d)
+        d = embeddings.shape[1]
+        first = torch.randn(args.num_mem_tokens, d) * embeddings.std()
+        self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # (M, d)
+        if self.kind == "gated":
+            self.gate = nn.Parameter(0.1 * embeddings.std() * torch.ones(d))
+        self.layers = decoder_layers(lm) if self.kind == "associative" else []
+        width = lm.config.get_text_config().hidden_size
+        self.associations = nn.ModuleList(Association(width, args.key_width) for _ in self.layers)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
+
+    def first_memory(self, B: int) -> Tensor:
+        if self.kind == "associative":
+            d = self.lm.config.get_text_config().hidden_size
+            return self.memory.new_zeros(B, len(self.layers), 6 * self.args.key_width, d + 1)
+        return self.memory.expand(B, -1, -1)
+
+    def memory_tokens(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """What stands before the text, to be read, and what stands after it, to be written."""
+        if self.kind == "associative":
+            learned = self.memory.expand(len(memory), -1, -1)
+            return learned[:, :0], learned  # it is read inside the layers
+        return memory, memory
+
+    def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor]) -> Tensor:
+        """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
+        if self.kind == "paper":
+            return written.clone()  # a view would keep all of the hidden states alive
+        if self.kind == "gated":
+            # Hidden states are far larger than embeddings, and a pretrained model takes them for noise.
+            normalised = F.layer_norm(written.float(), written.shape[-1:])
+            return self.memory + self.gate * normalised
+        matrices = []
+        for i, association in enumerate(self.associations):
+            matrices.append(association.write(memory[:, i], layer_outputs[i]))
+        return torch.stack(matrices, dim=1)
+
+    def segment(
+        self, memory: Tensor, text: Tensor, targets: Tensor, write: bool, scored: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses.
+
+        `text` is (B, S) tokens or their (B, S, d) embeddings. The (B, T) `targets` belong to its last T positions.
+        `scored` picks among those B x T, if not all count.
+        """
+        if not text.is_floating_point():
+            text = self.embed(text)
+        before, after = self.memory_tokens(memory)
+        parts = [before, text, after] if write else [before, text]
+        x = torch.cat(parts, dim=1)  # (B, M + S + M, d)
+        end = before.shape[1] + text.shape[1]  # of the text
+        T = targets.shape[1]
+
+        with associating(self, memory) as layer_outputs:
+            if T:
+                hidden, logits = self.predict(x, slice(end - T, end), scored)
+                loss, wrong = judge(logits, targets, scored)
+            else:  # only history
+                with self.outputs_from(end):
+                    hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
+                loss = wrong = x.new_zeros(())
+        if write:
+            memory = self.next_memory(memory, hidden[:, end:], [h[:, end:] for h in layer_outputs])
+        return memory, loss, wrong
+
+    def forward(
+        self,
+        tokens: Tensor,
+        history: int,
+        memory: Tensor | None = None,
+        noise: float = 0.0,
+        carry: bool = False,
+        spans: np.ndarray | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Read (B, overlap + L + 1) tokens, and score the predictions from position `history` on. Returns as `segment`.
+
+        To read on in another call, pass `carry` to this one and the memory that it returns to the next.
+        Windows of unlike lengths need their `spans`: see Windows.
+        """
+        first = self.first_memory(len(tokens))
+        if memory is None:
+            memory = first
+        loss = 0 * sum(weight.sum() for weight in self.memory_weights())  # DDP wants a gradient even behind a cut
+        wrong = tokens.new_zeros(len(tokens))
+
+        for step in plan(self, tokens, history, carry, spans):
+            if step.cut:
+                memory = memory.detach()
+            if step.start and noise:
+                memory = add_noise(memory, noise)
+            if step.fresh is not None:  # these windows begin here
+                memory = torch.where(step.fresh, first, memory)
+            memory, step_loss, step_wrong = run_step(self, memory, step)  # calls self.segment
+            loss = loss + step_loss
+            wrong = wrong + step_wrong
+        return memory, loss, wrong
+
+    def memory_weights(self) -> list[nn.Parameter]:
+        return [*self.parameters(recurse=False), *self.associations.parameters()]
+
+    def predict(self, x: Tensor, positions: slice, scored: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The stock model's final hidden states, and its logits at `positions` only."""
+        mask = sliding_mask(x, self.segment_length) if self.args.sliding_window else None
+        with head_at(self.lm, positions, scored) as hidden:
+            logits = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False).logits
+        return hidden[0], logits
+
+    def outputs_from(self, start: int) -> AbstractContextManager[None]:
+        return nullcontext() if self.args.compile else skipping_last_block(self.lm, start)  # a hook would recompile
+
+
+class Association(nn.Module):
+    """One layer's associative memory. Its state is (B, 6k, d + 1): the matrix A, with the normaliser z beside it."""
+
+    EPS = 1e-5
+
+    def __init__(self, d: int, k: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(d, k, bias=False)
+        self.key = nn.Linear(d, k, bias=False)
+        self.value = nn.Linear(d, d, bias=False)
+        self.strength = nn.Linear(d, 1)
+        nn.init.zeros_(self.value.weight)  # so the untrained model is the backbone
+
+    @staticmethod
+    def phi(x: Tensor) -> Tensor:
+        """k numbers become 6k that are sparse and never negative, so that unlike keys hardly overlap."""
+        u = torch.cat([x, -x], dim=-1).relu()
+        return torch.cat([u * u.roll(j, dims=-1) for j in (1, 2, 3)], dim=-1)
+
+    def look_up(self, state: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The values k A / (k . z) under these keys, and k . z, which says how much was written under each."""
+        found = keys @ state  # (B, positions, d + 1)
+        seen = found[..., -1:] + self.EPS
+        return found[..., :-1] / seen, seen
+
+    def read(self, state: Tensor, h: Tensor) -> Tensor:
+        """`h` is the layer's (B, S, d) input."""
+        with torch.autocast(h.device.type, enabled=False):  # EPS is lost in half precision
+            queries = self.phi(self.query(h.float()))
+            values, _ = self.look_up(state, queries)
+        return h + values.to(h.dtype)
+
+    def write(self, state: Tensor, m: Tensor) -> Tensor:
+        """`m` is the layer's (B, M, d) output at the memory tokens."""
+        with torch.autocast(m.device.type, enabled=False):
+            m = m.float()
+            keys = self.phi(self.key(m))  # (B, M, 6k)
+            beta = self.strength(m).sigmoid()  # (B, M, 1)
+            old, seen = self.look_up(state, keys)
+            change = beta * (self.value(m) - old)  # the new value replaces the old
+
+            # z gains only the part of a key that it doesn't have yet, and all of it in the first segment.
+            size = keys.square().sum(-1, keepdim=True) + self.EPS
+            gamma = (1 - seen / size).clamp(0, 1).detach()  # (B, M, 1)
+            is_empty = (state[..., -1:] == 0).all(1, keepdim=True)
+            gamma = gamma.masked_fill(is_empty, 1.0)
+            return state + keys.mT @ torch.cat([change, gamma], dim=-1)
+
+
+def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The summed loss, and each window's count of wrong guesses."""
+    B, T = targets.shape
+    if scored is None:
+        scored = torch.arange(B * T, device=targets.device)
+    logits = logits.flatten(0, -2)  # (scored, V)
+    wanted = targets.flatten()[scored]
+    loss = F.cross_entropy(logits, wanted, reduction="sum")
+    wrong = targets.new_zeros(B)
+    if not logits.requires_grad:  # training has no use for them
+        misses = logits.argmax(-1) != wanted
+        wrong.index_add_(0, scored // T, misses.long())
+    return loss, wrong
+
+
+def add_noise(memory: Tensor, noise: float) -> Tensor:
+    """Each window draws its own strength."""
+    strength = noise * torch.rand_like(memory[:, :1, :1]) * memory.std(-1, keepdim=True)
+    return memory + strength * torch.randn_like(memory)
+
+
+# ---- Planning the segments, and hooks into the stock model. A first reading can skip these.
+
+
+class Step(NamedTuple):
+    start: int
+    text: Tensor  # (B, overlap + S) tokens, or their embeddings
+    targets: Tensor  # (B, T), of its last T positions
+    scored: Tensor | None  # the places that count among those B x T, if not all
+    fresh: Tensor | None  # true for the windows that begin in this segment, if any do
+    write: bool  # nothing would read the last segment's memory
+    cut: bool  # no gradient goes further back
+    graph: bool  # some loss's gradient comes this far
+
+
+def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarray | None) -> Iterator[Step]:
+    args, device = model.args, tokens.device
+    inputs = tokens[:, :-1]
+    targets = tokens[:, args.overlap + 1 :]
+    length = targets.shape[1]
+    size = length if args.sliding_window else model.segment_length
+    starts = range(0, length, size)
+    # With segments a b c d e and k2 = 2, the cuts are a | b c | d e. If only e is scored, only d e needs a graph.
+    cuts = starts[-args.k2 : 0 : -args.k2] if args.k2 > 0 else range(0)
+    graph_from = max((start for start in cuts if start <= history), default=0)
+
+    # Each embedding call costs a (V, d) gradient, so make just one, unless memory is to stay flat.
+    if not (args.recompute and model.training):
+        inputs = model.embed(inputs)
+    lead, *texts = inputs.split([args.overlap, *(min(size, length - start) for start in starts)], dim=1)
+    for start, text in zip(starts, texts, strict=True):
+        end = start + text.shape[1]
+        if args.overlap:
+            text = torch.cat([lead, text], dim=1)
+            lead = text[:, -args.overlap :]
+        if end <= history and not len(model.memory):
+            continue
+        scored = fresh = None
+        if spans is not None:
+            begins, answers, ends = spans.T[:, :, None]  # (B, 1) each
+            at = np.arange(max(start, history), end)
+            if len(at):
+                scored = common.to_device(np.flatnonzero((answers <= at) & (at < ends)), device)
+            if start in begins:
+                fresh = common.to_device(begins == start, device)
+                fresh = fresh[..., None, None] if model.layers else fresh[..., None]
+        if start == graph_from > 0:
+            torch.clear_autocast_cache()  # weights cast without a graph would get no gradient
+        write = carry or end < length
+        wanted = targets[:, max(start, history) : end]
+        yield Step(start, text, wanted, scored, fresh, write, cut=start in cuts, graph=start >= graph_from)
+
+
+def run_step(model: RMT, memory: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+    """`model.segment`, with no graph where none is needed, and run again in the backward pass under --recompute."""
+    inputs = memory, step.text, step.targets, step.write, step.scored
+    with torch.set_grad_enabled(torch.is_grad_enabled() and step.graph):
+        if model.args.recompute and model.training:
+            return checkpoint(model.segment, *inputs, use_reentrant=False)
+        return model.segment(*inputs)
+
+
+def decoder_layers(lm: Any) -> list[nn.Module]:
+    count = lm.config.get_text_config().num_hidden_layers
+    for module in lm.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return list(module)
+    raise UserError(f"--memory associative finds no list of layers in {type(lm).__name__}: try --memory gated")
+
+
+@contextmanager
+def associating(model: RMT, memory: Tensor) -> Iterator[list[Tensor]]:
+    """Each layer reads its associative memory before it runs, and its output is collected. Other kinds have none."""
+    outputs: list[Tensor] = []
+
+    def read(i: int, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        association: Any = model.associations[i]
+        return association.read(memory[:, i], inputs[0]), *inputs[1:]
+
+    def collect(layer: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.append(output[0] if isinstance(output, tuple) else output)
+
+    with ExitStack() as hooks:
+        for i, layer in enumerate(model.layers):
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(read, i)))
+            hooks.enter_context(layer.register_forward_hook(collect))
+        yield outputs
+
+
+@contextmanager
+def head_at(lm: Any, positions: slice, scored: Tensor | None) -> Iterator[list[Tensor]]:
+    """The head runs only at these positions, and its whole input is collected.
+
+    A hook, because calling the head ourselves would miss what some families do to their logits.
+    """
+    hidden: list[Tensor] = []
+
+    def select(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        hidden.append(inputs[0])
+        scope.enter_context(torch.autocast(inputs[0].device.type, enabled=False))  # a bf16 head ruins Pythia's loss
+        wanted = inputs[0][:, positions].float()
+        return wanted if scored is None else wanted.flatten(0, 1).index_select(0, scored)
+
+    with ExitStack() as scope, lm.get_output_embeddings().register_forward_pre_hook(select):
+        yield hidden
+
+
+@contextmanager
+def skipping_last_block(lm: Any, start: int) -> Iterator[None]:
+    """When only the positions from `start` on are wanted, the last feed-forward block passes over the others."""
+    layers = getattr(lm.base_model, "layers", None) or getattr(lm.base_model, "h", [None])
+    mlp = getattr(layers[-1], "mlp", None)
+
+    def cut(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(x[:, start:].contiguous() for x in inputs)
+
+    def fill(block: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return F.pad(output, (0, 0, start, 0))
+
+    with ExitStack() as hooks:
+        if mlp is not None and not hasattr(mlp, "experts"):
+            hooks.enter_context(mlp.register_forward_pre_hook(cut, prepend=True))
+            hooks.enter_context(mlp.register_forward_hook(fill))
+        yield
+
+
+def sliding_mask(x: Tensor, width: int) -> Tensor:
+    """Additive: 0 inside the band, -inf outside."""
+    band = x.new_ones(x.shape[1], x.shape[1]).tril().triu(1 - width)
+    return band.log().expand(len(x), 1, -1, -1)
+
+
+# ---- Settling the flags, and building the model
+
+TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
+TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
+TINY_CONFIG = TINY_LLAMA | dict(hidden_size=64, num_hidden_layers=3, num_attention_heads=4)
+TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
+
+
+def settle_model_flags(args: Args, typed: set[str]) -> None:
     given = typed | common.origin(args).inherited
 
     if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
@@ -135,11 +506,21 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
             raise UserError("--sliding_window has no memory: leave out --num_mem_tokens and --stream")
         if "k2" in typed:
             say("warning: --k2 does nothing under --sliding_window, which reads a window in one pass")
-        args.num_mem_tokens = 0
+        args.num_mem_tokens = args.overlap = 0
     if args.k2 == 0:
         raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
+    if is_associative(args) and (args.memory_noise or args.compile):
+        raise UserError("--memory associative takes neither --memory_noise nor --compile: pass 0 and False")
+    if args.memory_lr_scale is None:
+        args.memory_lr_scale = 20.0 if args.memory == "gated" else 1.0
+    if args.question and not args.generate:
+        raise UserError("--question needs the text that it is about: name the file with --generate")
+
+
+def settle_lengths(args: Args, typed: set[str]) -> None:
+    given = typed | common.origin(args).inherited
     if segment_length(args) < 1:
-        raise UserError(f"--input_size {args.input_size} leaves no room for text beside 2 x --num_mem_tokens")
+        raise UserError(f"--input_size {args.input_size} leaves no room for text beside the memory and --overlap")
     if "input_seq_len" in typed:
         n = math.ceil(args.input_seq_len / segment_length(args))
         if "max_n_segments" in typed and n != args.max_n_segments:
@@ -154,109 +535,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
     if args.recompute is None:
         args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8
-    return args
-
-
-def segment_length(args: Args) -> int:
-    return int(args.input_size - 2 * args.num_mem_tokens)
-
-
-# ---- The method. B windows, L tokens in a window, S in a segment, M memory tokens, width d, vocabulary V.
-
-
-class RMT(nn.Module):
-    def __init__(self, lm: Any, args: Args) -> None:
-        super().__init__()
-        self.lm, self.args, self.segment_length = lm, args, segment_length(args)
-        with torch.no_grad():
-            embeddings = self.embed(torch.arange(lm.get_input_embeddings().num_embeddings))
-        first = torch.randn(args.num_mem_tokens, embeddings.shape[1]) * embeddings.std()
-        self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # (M, d)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
-
-    def segment(self, memory: Tensor, text: Tensor, targets: Tensor, write: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses.
-
-        `text` is (B, S) tokens or their (B, S, d) embeddings. `targets` belong to its last positions, or to none.
-        """
-        text = text if text.is_floating_point() else self.embed(text)
-        x = torch.cat([memory, text, memory] if write else [memory, text], dim=1)  # (B, M + S + M, d)
-        end = memory.shape[1] + text.shape[1]
-        if not targets.shape[1]:
-            with self.outputs_from(end):
-                hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
-            return hidden[:, end:].clone(), x.new_zeros(()), x.new_zeros(())  # a view would keep all of `hidden`
-        hidden, logits = self.predict(x, slice(end - targets.shape[1], end))
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-        wrong = x.new_zeros(()) if self.training else (logits.argmax(-1) != targets).sum(1)
-        return hidden[:, end:].clone(), loss, wrong
-
-    def forward(
-        self, tokens: Tensor, history: int, memory: Tensor | None = None, noise: float = 0.0, carry: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Read (B, L + 1) tokens, scoring the predictions made from position `history` on. Returns as `segment`.
-
-        To read on in another call, pass `carry` to this one and the memory that it returns to the next.
-        """
-        inputs, targets, k2 = tokens[:, :-1], tokens[:, 1:], self.args.k2
-        size = inputs.shape[1] if self.args.sliding_window else self.segment_length
-        starts = range(0, inputs.shape[1], size)
-        # With segments a b c d e and k2 = 2, the cuts are a | b c | d e. If only e is scored, only d e needs a graph.
-        cuts = starts[-k2:0:-k2] if k2 > 0 else range(0)
-        graph_from = max((start for start in cuts if start <= history), default=0)
-        recompute = self.args.recompute and self.training
-        # Each embedding call costs a (V, d) gradient, so make just one, unless memory is to stay flat.
-        texts = (inputs if recompute else self.embed(inputs)).split(size, dim=1)
-        memory = self.memory.expand(len(tokens), -1, -1) if memory is None else memory  # (B, M, d)
-        loss, wrong = 0 * self.memory.sum(), tokens.new_zeros(len(tokens))  # DDP wants a gradient even behind a cut
-        for start, text in zip(starts, texts, strict=True):
-            if start + size <= history and not len(self.memory):
-                continue
-            if start in cuts:
-                memory = memory.detach()
-            if start == graph_from > 0:
-                torch.clear_autocast_cache()  # weights cast without a graph would get no gradient
-            if start and noise:  # each window draws its own strength
-                strength = noise * torch.rand_like(memory[:, :1, :1]) * memory.std(-1, keepdim=True)
-                memory = memory + strength * torch.randn_like(memory)
-            scored, write = targets[:, max(start, history) : start + size], carry or start != starts[-1]
-            step = memory, text, scored, write
-            with torch.set_grad_enabled(torch.is_grad_enabled() and start >= graph_from):
-                out = checkpoint(self.segment, *step, use_reentrant=False) if recompute else self.segment(*step)
-            memory, loss, wrong = out[0], loss + out[1], wrong + out[2]
-        return memory, loss, wrong
-
-    def predict(self, x: Tensor, positions: slice) -> tuple[Tensor, Tensor]:
-        """The stock model's final hidden states, and its logits at `positions` only."""
-        hidden, mask = x, None
-        if self.args.sliding_window:
-            band = x.new_ones(x.shape[1], x.shape[1]).tril().triu(1 - self.segment_length)
-            mask = band.log().expand(len(x), 1, -1, -1)  # additive: 0 inside the band, -inf outside
-
-        def before_head(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            nonlocal hidden
-            hidden = inputs[0]
-            scope.enter_context(torch.autocast(x.device.type, enabled=False))  # a bf16 head ruins Pythia's loss
-            return hidden[:, positions].float()
-
-        # A hook, because calling the head ourselves would miss what some families do to their logits.
-        with ExitStack() as scope, self.lm.get_output_embeddings().register_forward_pre_hook(before_head):
-            logits = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False).logits
-        return hidden, logits
-
-    @contextmanager
-    def outputs_from(self, start: int) -> Iterator[None]:
-        """When only the positions from `start` on are wanted, the last feed-forward block passes over the others."""
-        layers = getattr(self.lm.base_model, "layers", None) or getattr(self.lm.base_model, "h", [None])
-        mlp = getattr(layers[-1], "mlp", None)
-        if mlp is None or hasattr(mlp, "experts") or self.args.compile:  # each new hook would be compiled anew
-            yield
-            return
-        with mlp.register_forward_pre_hook(lambda _, xs: tuple(x[:, start:].contiguous() for x in xs), prepend=True):
-            with mlp.register_forward_hook(lambda _, inputs, output: F.pad(output, (0, 0, start, 0))):
-                yield
 
 
 class Adapter(nn.Sequential):
@@ -284,11 +562,11 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with common.blame(f"can't load {args.model or args.model_cfg} {common.advice_on(args.model or args.model_cfg)}"):
-        if args.model or args.model_cfg and "config" not in extra:
+        if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
             config = AutoConfig.from_pretrained(args.model or args.model_cfg, trust_remote_code=args.trust_remote_code)
         else:
-            settings = json.loads(extra["config"]) if extra else TINY_LLAMA | dict(vocab_size=len(tokenizer))
-            config = AutoConfig.for_model(**settings)
+            built_in = (TINY_CONFIG if args.model_cfg else TINY_LLAMA) | dict(vocab_size=len(tokenizer))
+            config = AutoConfig.for_model(**json.loads(extra["config"]) if "config" in extra else built_in)
     for name, value in config.to_dict().items():
         if args.dropout is not None and re.search("dropout|pdrop", name) and isinstance(value, int | float):
             setattr(config, name, args.dropout)
@@ -303,6 +581,8 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
         with common.blame(f"--model_cfg {args.model_cfg} is no causal LM"):
             lm = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
+    if getattr(config.get_text_config(), "hidden_size_per_layer_input", 0):
+        raise UserError(f"{type(lm).__name__} has per-layer token embeddings, which memory tokens lack: use another")
     if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
         raise UserError(f"the tokenizer has {len(tokenizer)} tokens, more than the model: is --tokenizer its own?")
 
@@ -328,20 +608,52 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
 
 # ---- Data
 
+BLANK = 0  # the token that stands for no text
+
+
+class Example(NamedTuple):
+    """A text that ends in a question and its answer. Its pieces are views, so its length costs no memory."""
+
+    pieces: list[np.ndarray]
+    answer: int  # tokens at the end, which are the scored ones
+
+    def tokens(self, low: int, high: int) -> np.ndarray:
+        """Places before and after the text hold BLANK."""
+        tokens = np.full(high - low, BLANK, np.int64)
+        start = 0
+        for piece in self.pieces:
+            first, last = max(low, start), min(high, start + len(piece))
+            if first < last:
+                tokens[first - low : last - low] = piece[first - start : last - start]
+            start += len(piece)
+        return tokens
+
 
 class Windows(NamedTuple):
-    """A batch, as places to read from. Its windows are alike, so nothing is padded."""
+    """A batch, as places to read from. A corpus's windows are alike, so nothing is padded."""
 
-    ids: np.ndarray  # (B,) where each starts in a corpus, or which pass key it holds
+    ids: np.ndarray  # (B,) where each starts in a corpus, or which question it asks
     length: int
     history: int  # leading positions that are read but not scored
+    examples: Sequence[Example] = ()
+    spans: np.ndarray | None = None  # (B, 3): where each example begins, where its scoring does, and where it ends
 
     @property
     def scored(self) -> int:
-        return len(self.ids) * (self.length - self.history)
+        if self.spans is None:
+            return len(self.ids) * (self.length - self.history)
+        return sum(example.answer for example in self.examples)
 
     def split(self, size: int) -> list["Windows"]:
-        return [self._replace(ids=self.ids[i : i + size]) for i in range(0, len(self.ids), size)]
+        parts = [slice(i, i + size) for i in range(0, len(self.ids), size)]
+        if self.spans is None:
+            return [self._replace(ids=self.ids[part]) for part in parts]
+        return [spanning(self.ids[part], self.examples[part], self.spans[part]) for part in parts]
+
+
+def spanning(ids: np.ndarray, examples: Sequence[Example], spans: np.ndarray) -> Windows:
+    spans = spans - spans[:, 0].min()
+    return Windows(ids, int(spans[:, 2].max()), int(spans[:, 1].min()), examples, spans)
 
 
 class Corpus:
@@ -366,18 +678,98 @@ class Corpus:
             yield Windows(np.array([window[2] for window in group]), int(length), int(history))
 
     def read(self, windows: Windows, low: int, high: int) -> np.ndarray:
-        return self.tokens[windows.ids[:, None] + np.arange(low, high)].astype(np.int64)
+        at = windows.ids[:, None] + np.arange(low, high)
+        return np.where(at < 0, BLANK, self.tokens[at.clip(0)]).astype(np.int64)
+
+
+class Book:
+    """Filler, read as a ring."""
+
+    def __init__(self, tokens: np.ndarray, ends_sentence: np.ndarray | None = None) -> None:
+        self.tokens = np.asarray(tokens)
+        self.starts = np.zeros(1, int) if ends_sentence is None else sentence_starts(self.tokens, ends_sentence)
+
+    def between(self, low: int, high: int) -> list[np.ndarray]:
+        size = len(self.tokens)
+        return [self.tokens[max(low - lap, 0) : high - lap] for lap in range(low // size * size, high, size)]
+
+    def hide(self, sentences: list[np.ndarray], length: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """`length` tokens of the book with these sentences, in their order, at random boundaries of its own."""
+        size, count = len(self.tokens), len(self.starts)
+        first = int(rng.integers(count))
+        low = int(self.starts[first])
+        laps, rest = divmod(low + length, size)
+        after_last = laps * count + np.searchsorted(self.starts, rest, side="right")
+        laps_of_picks, picks = np.divmod(np.sort(rng.integers(first, after_last, len(sentences))), count)
+        places = [low, *(laps_of_picks * size + self.starts[picks]).tolist(), low + length]
+        pieces = self.between(low, places[1])
+        for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
+            pieces += [sentence, *self.between(start, end)]
+        return pieces
+
+
+def sentence_starts(tokens: np.ndarray, ends_sentence: np.ndarray) -> np.ndarray:
+    """`ends_sentence` is true for the tokens of the vocabulary that do."""
+    blocks = range(0, len(tokens) - 1, 2**20)
+    found = [low + 1 + np.flatnonzero(ends_sentence[tokens[:-1][low : low + 2**20]]) for low in blocks]
+    return np.concatenate([[0], *found])
+
+
+class Record(NamedTuple):
+    context: np.ndarray
+    question: np.ndarray
+    answer: np.ndarray  # with its end token
+
+
+class Questions:
+    """Questions about texts, which a book may lengthen to n segments. Each starts with a fresh memory."""
+
+    def __init__(self, records: list[Record], book: Book | None, ends_sentence: np.ndarray, args: Args) -> None:
+        self.records, self.book, self.ends_sentence = records, book, ends_sentence
+        self.args, self.size, self.count = args, segment_length(args), len(records)
+        self.by_length = np.argsort([len(record.context) for record in records], kind="stable")
+
+    def example(self, i: int, length: int, seed: list[int]) -> Example:
+        """Of `length` positions, unless there is no book or the record is longer."""
+        context, question, answer = self.records[i]
+        room = length + 1 - len(context) - len(question) - len(answer)
+        if not self.book or room <= 0:
+            return Example([context, question, answer], len(answer))
+        sentences = np.split(context, sentence_starts(context, self.ends_sentence)[1:])
+        return Example([*self.book.hide(sentences, room, np.random.default_rng(seed)), question, answer], len(answer))
+
+    def align(self, ids: np.ndarray, examples: list[Example]) -> Windows:
+        """All end in the batch's last segment, and each begins where a segment does, as it would alone."""
+        lengths = np.array([sum(map(len, example.pieces)) - 1 for example in examples])
+        segments = (lengths - 1) // self.size + 1
+        begins = (segments.max() - segments) * self.size
+        ends = begins + lengths
+        answers = ends - [example.answer for example in examples]
+        return spanning(ids, examples, np.stack([begins, answers, ends], axis=1))
+
+    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> Windows:
+        """From place `start` of the seeded order, among the shortest `share` of the records. n = 0 has no filler."""
+        seed = self.args.seed
+        ids = self.by_length[(share * common.order(self.count, seed, start, count)).astype(int)]
+        lengths = n * self.size - np.random.default_rng([seed, start, 1]).integers(self.size, size=count)
+        return self.align(ids, [self.example(ids[i], lengths[i], [seed, start + i, 2]) for i in range(count)])
+
+    def cover(self, n: int) -> Iterator[Windows]:
+        yield self.align(self.by_length, [self.example(i, n * self.size, [i, 3]) for i in self.by_length])
+
+    def read(self, windows: Windows, low: int, high: int) -> np.ndarray:
+        assert windows.spans is not None
+        rows = zip(windows.examples, windows.spans[:, 0].tolist(), strict=True)
+        return np.stack([example.tokens(low - begin, high - begin) for example, begin in rows])
 
 
 THINGS, LOOKS = "grass sky sun road river house door field".split(), "green blue warm long wide old open quiet".split()
 KEY_ALPHABETS = "0123456789", "BCDEFGHJKL", "pqrstuvwxy"  # a key is one symbol of each, such as 7 K q
 FACT, QUESTION = " The pass key is", " What is the pass key ?"
-TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
-TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
 
 
-class PassKeys:
-    """The demo: filler that hides a key in some earlier segment, and ends by asking for it."""
+class PassKeys(Questions):
+    """The demo's questions: filler hides a key in some earlier segment, and ends by asking for it."""
 
     def __init__(self, tokenizer: Any, count: int, seed: Sequence[int], args: Args) -> None:
         def encode(text: str) -> np.ndarray:
@@ -385,7 +777,7 @@ class PassKeys:
 
         rng, self.args, self.size = np.random.default_rng(seed), args, segment_length(args)
         sentences = zip(rng.choice(THINGS, 5000), rng.choice(LOOKS, 5000), strict=True)
-        self.tokens = encode("".join(f" The {thing} is {look} ." for thing, look in sentences))  # read as a ring
+        self.tokens = encode("".join(f" The {thing} is {look} ." for thing, look in sentences))
         self.offsets, self.depths = rng.integers(len(self.tokens), size=count), rng.random((count, 2))
         symbols = [[encode(f" {symbol}") for symbol in alphabet] for alphabet in KEY_ALPHABETS]
         if any(len(set(map(len, codes))) > 1 or len(set(map(tuple, codes))) < len(codes) for codes in symbols):
@@ -393,31 +785,28 @@ class PassKeys:
         self.keys = np.hstack([rng.choice(codes, count) for codes in symbols])
         self.facts = np.hstack([np.tile(encode(FACT), (count, 1)), self.keys, np.tile(encode(" ."), (count, 1))])
         self.endings = np.hstack([np.tile(encode(QUESTION + FACT), (count, 1)), self.keys])
+        self.count, self.by_length = count, np.arange(count)
+
+    def example(self, i: int, length: int, seed: list[int]) -> Example:
+        """The fact lies whole in one segment, in place of the filler there."""
+        fact, ending, offset = self.facts[i], self.endings[i], int(self.offsets[i])
+        question_at = length + 1 - len(ending)
+        segment = int(self.depths[i, 0] * (length // self.size - 1))
+        room = min(self.size, question_at) - len(fact)  # in a lone segment, the question takes its share
+        fact_at = segment * self.size + int(self.depths[i, 1] * (max(room, 0) + 1))
+        fact = fact[: question_at - fact_at]
+        before = Book(self.tokens).between(offset, offset + fact_at)
+        after = Book(self.tokens).between(offset + fact_at + len(fact), offset + question_at)
+        return Example([*before, fact, *after, ending], self.keys.shape[1])
 
     def windows(self, ids: np.ndarray, n: int) -> Windows:
-        return Windows(ids, n * self.size, n * self.size - self.keys.shape[1])
+        return self.align(ids, [self.example(i, n * self.size, []) for i in ids])
 
-    def sample(self, n: int, start: int, count: int) -> Windows:
-        return self.windows(common.order(len(self.keys), self.args.seed, start, count), n)
-
-    def cover(self, n: int) -> Iterator[Windows]:
-        yield self.windows(np.arange(len(self.keys)), n)
-
-    def read(self, windows: Windows, low: int, high: int) -> np.ndarray:
-        ids, at = windows.ids, np.arange(low, high)
-        ending = windows.length + 1 - self.endings.shape[1]
-        segment = (self.depths[ids, :1] * (windows.length // self.size - 1)).astype(int)
-        room = min(self.size, ending) - self.facts.shape[1]  # in a lone segment, the question takes its share
-        fact = segment * self.size + (self.depths[ids, 1:] * (max(room, 0) + 1)).astype(int)
-        tokens = self.tokens[(self.offsets[ids, None] + at) % len(self.tokens)]
-        for text, start in ((self.facts[ids], fact), (self.endings[ids], ending)):
-            inside = np.broadcast_to(at - start, tokens.shape)
-            piece = np.take_along_axis(text, inside.clip(0, text.shape[1] - 1), axis=1)
-            tokens = np.where((inside >= 0) & (inside < text.shape[1]), piece, tokens)
-        return tokens
+    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> Windows:
+        return self.windows(common.order(self.count, self.args.seed, start, count), n)
 
 
-Data = Corpus | PassKeys
+Data = Corpus | Questions
 
 
 def build_tokenizer(args: Args) -> Any:
@@ -490,15 +879,96 @@ def cached_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
     return common.cached_tokens([source], tokenizer, args.text_field, content, args)
 
 
-def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
-    if not args.data:
-        if args.stream:
-            raise UserError("--stream needs --data: without it this is the pass-key demo")
-        train, val = PassKeys(tokenizer, 2**17, [args.seed, 0], args), PassKeys(tokenizer, args.eval_keys, [1, 1], args)
-        if segment_length(args) < (needed := max(val.facts.shape[1], val.endings.shape[1])):
-            raise UserError(f"the pass-key task needs segments of {needed} tokens: raise --input_size")
-        return dict(train=train, val=val)
-    tokens = {split: cached_tokens(source, tokenizer, args) for split, source in common.find_splits(args).items()}
+CONTEXTS, ANSWERS = ("input", "context"), ("target", "answer")
+QUESTION_FIELDS = [*CONTEXTS, "question", *ANSWERS]
+
+
+def asks_questions(source: Any, args: Args) -> bool:
+    """By the first record. One that has a text to model is read as that."""
+    if not common.holds_rows(source):
+        return False
+    fields = [args.text_field.strip().lower(), "input_ids"]
+    row = next(common.read_rows(source, [*fields, *QUESTION_FIELDS], only=[*fields, *QUESTION_FIELDS]), None)
+    return row is not None and "question" in row and not any(field in row for field in fields)
+
+
+def encode_text(text: str, tokenizer: Any) -> np.ndarray:
+    """A part of a question's record. After a space, so that its first word has the tokens that it has in a sentence."""
+    pieces = cut_text([" " + text.strip()] if text.strip() else [])
+    rows = (common.encode(tokenizer, [piece], add_special_tokens=False)[0] for piece in pieces)
+    return np.concatenate([np.array(ids, np.int32) for ids in rows])
+
+
+def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
+    """Each record as three lengths, then its context, question and answer."""
+    special = common.SpecialText(tokenizer)
+    for row in common.naming_columns(source, common.read_rows(source, QUESTION_FIELDS, only=QUESTION_FIELDS)):
+        texts = row.text(*CONTEXTS), row.text("question"), row.text(*ANSWERS)
+        special.count(*texts)
+        context, question, answer = (encode_text(text, tokenizer) for text in texts)
+        if not len(question) or not len(answer):
+            raise UserError(f"{row.where}: the question or its answer is blank")
+        lengths = [len(context), len(question), len(answer) + 1]
+        yield np.concatenate([lengths, context, question, answer, [tokenizer.eos_token_id]]).astype(np.int32).tobytes()
+    special.report(source)
+
+
+def read_records(source: Any, tokenizer: Any, args: Args) -> list[Record]:
+    tokens = np.asarray(common.cached_tokens([source], tokenizer, "questions", encode_records(source, tokenizer), args))
+    records, at = [], 0
+    while at < len(tokens):
+        bounds = at + 3 + np.cumsum([0, *tokens[at : at + 3]])
+        records.append(Record(*(tokens[low:high] for low, high in itertools.pairwise(bounds))))
+        at = bounds[-1]
+    return records
+
+
+def load_books(args: Args, tokenizer: Any, ends_sentence: np.ndarray) -> dict[str, Book]:
+    """Evaluation has the last fifth of the book, or all of one that training hasn't seen."""
+    sources = common.list_splits(args.filler)
+    texts = {split: cached_tokens(source, tokenizer, args) for split, source in sources.items()}
+    first, *others = texts.values()
+    fingerprint, notes = common.digest(first), common.origin(args).notes
+    if common.trains(args):
+        notes["filler"] = fingerprint
+    if others:  # a folder with splits of its own
+        parts = dict(train=first, val=others[0], test=others[-1])
+    elif notes.get("filler", fingerprint) != fingerprint:
+        parts = dict(val=first, test=first)
+    else:
+        cut = len(first) * 4 // 5
+        parts = dict(train=first[:cut], val=first[cut:], test=first[cut:])
+    if min(map(len, parts.values())) < 2:
+        raise UserError(f"--filler {args.filler} has too little text")
+    say("filler: " + ", ".join(f"{len(tokens):,} tokens for {split}" for split, tokens in parts.items()))
+    return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
+
+
+def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Data]:
+    if args.stream or args.sum_loss or args.sliding_window and not args.filler:
+        raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
+    if tokenizer.eos_token_id is None:
+        raise UserError("the tokenizer has no end token, so answers couldn't end: name another with --tokenizer")
+    records = {split: read_records(source, tokenizer, args) for split, source in sources.items()}
+    if "val" not in records and "train" in records:
+        records["train"], records["val"] = common.hold_out(records["train"], common.hold_out_seed(args))
+    words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
+    books = load_books(args, tokenizer, ends_sentence) if args.filler else {}
+    data: dict[str, Data] = {}
+    for split, kept in records.items():
+        if split != "train":
+            kept = common.first_of(split, kept, args.eval_examples)
+        lengths = [sum(map(len, record)) for record in kept]
+        if args.sliding_window and max(lengths) > min(args.curriculum) * segment_length(args):
+            raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
+        say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens, truncated 0")
+        data[split] = Questions(kept, books.get(split), ends_sentence, args)
+    return data
+
+
+def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Data]:
+    tokens = {split: cached_tokens(source, tokenizer, args) for split, source in sources.items()}
     if "val" not in tokens and "train" in tokens:  # one piece, since scattered windows would overlap training's
         cut = len(tokens["train"]) - min(len(tokens["train"]) // 20, 100_000)
         tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
@@ -513,43 +983,134 @@ def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
     return {split: Corpus(text, args) for split, text in tokens.items()}
 
 
+def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
+    sources = common.find_splits(args) if args.data else {}
+    kinds = {asks_questions(source, args) for source in sources.values()}
+    if len(kinds) > 1:
+        raise UserError("some splits of --data and --val_data are questions and some are text: make them alike")
+    if kinds == {True}:
+        return load_questions(sources, tokenizer, args)
+    if args.filler and "filler" not in common.origin(args).inherited:
+        raise UserError("--filler needs --data with records of input, question and target")
+    if sources:
+        return load_corpus(sources, tokenizer, args)
+    if args.stream:
+        raise UserError("--stream needs --data: without it this is the pass-key demo")
+    train, val = PassKeys(tokenizer, 2**17, [args.seed, 0], args), PassKeys(tokenizer, args.eval_keys, [1, 1], args)
+    if segment_length(args) < (needed := max(val.facts.shape[1], val.endings.shape[1])):
+        raise UserError(f"the pass-key task needs segments of {needed} tokens: raise --input_size")
+    return dict(train=train, val=val)
+
+
+def fingerprint(data: dict[str, Data]) -> str:
+    """Of the training and validation examples. The demo's depend on the flags alone."""
+    arrays: list[np.ndarray] = []
+    for split in (data["train"], data["val"]):
+        if isinstance(split, Corpus):
+            arrays.append(split.tokens)
+        elif not isinstance(split, PassKeys):
+            arrays += itertools.chain(*split.records, [split.book.tokens] if split.book else [])
+    return common.digest(*arrays)
+
+
 def fetch(data: Data, args: Args, step: int, device: torch.device) -> list[tuple[Tensor, Windows]]:
     """This rank's micro-batches for an update."""
-    n = args.curriculum[min(step - 1, args.steps - 1) * len(args.curriculum) // args.steps]
-    if args.vary_n_segments:
-        n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
-    update = data.sample(n, (step - 1) * common.global_batch(args), common.global_batch(args))
-    mine = common.share(update.split(args.batch_size))
-    return [(common.to_device(data.read(windows, 0, windows.length + 1), device), windows) for windows in mine]
+    done, count = min(step - 1, args.steps - 1), common.global_batch(args)
+    warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
+    if isinstance(data, Questions) and done < warmup:
+        # Met with all stories at once, a new model settles for naming the last place that was mentioned.
+        share = np.interp(done / warmup, [0.25, 0.8], [0.2, 1.0])
+        update = data.sample(0, (step - 1) * count, count, float(share))
+    else:
+        n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
+        if args.vary_n_segments:
+            n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
+        update = data.sample(n, (step - 1) * count, count)
+    batches = []
+    for windows in common.share(update.split(args.batch_size)):
+        tokens = data.read(windows, -args.overlap, windows.length + 1)
+        batches.append((common.to_device(tokens, device), windows))
+    return batches
 
 
 # ---- Evaluation and generation
 
 
 @torch.no_grad()
-def evaluate(model: RMT, data: Data, n: int, use_memory: bool = True) -> dict[str, float]:
-    """Score windows of n segments. They are read a block at a time, so their length costs no memory."""
+def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """As `model.forward`, but a block at a time, so that length costs no memory.
+
+    The memory that it returns is the one that the first scored segment starts with.
+    """
     args, device, size = model.args, model.memory.device, model.segment_length
-    block = size * (n if args.sliding_window else 16 if use_memory else 1)
-    batches = [part for windows in data.cover(n) for part in windows.split(args.eval_batch_size or args.batch_size)]
-    sums = torch.zeros(2, dtype=torch.float64, device=device)
+    scored_from = windows.history // size * size
+    if args.sliding_window:
+        lows = [0]
+    elif use_memory:
+        lows = sorted({*range(0, windows.length, 16 * size), scored_from})
+    else:
+        lows = list(range(scored_from, windows.length, size))
+    memory = kept = model.first_memory(len(windows.ids))
+    loss = torch.zeros((), dtype=torch.float64, device=device)
+    wrong = torch.zeros(len(windows.ids), device=device)
+    for low, high in common.progress(list(itertools.pairwise([*lows, windows.length])), "blocks"):
+        if low == scored_from:
+            kept = memory
+        tokens = common.to_device(data.read(windows, low - args.overlap, high + 1), device)
+        history = max(windows.history - low, 0)
+        spans = None if windows.spans is None else windows.spans - low
+        carry = use_memory and high < windows.length
+        with common.autocast(args, device):
+            written, block_loss, block_wrong = model(tokens, history, memory, carry=carry, spans=spans)
+        if carry:
+            memory = written
+        loss += block_loss
+        wrong += block_wrong
+    return kept, loss, wrong
+
+
+def answer_of(model: RMT, windows: Windows, row: int, memory: Tensor, stop: int) -> list[int]:
+    """The model's own answer to one question of a batch, going on from the memory that `read_windows` kept."""
+    assert windows.spans is not None
+    args, example = model.args, windows.examples[row]
+    begin, last_of_question, _ = windows.spans[row].tolist()
+    scored_from = windows.history // model.segment_length * model.segment_length
+    reader, start = Reader(model), 0
+    if scored_from > begin and not args.sliding_window:
+        start = scored_from - begin
+        reader.memory = memory[row : row + 1]
+        reader.tokens = common.to_device(example.tokens(start - args.overlap, start)[None], memory.device)
+    prompt = example.tokens(start, last_of_question + 1 - begin).tolist()
+    return generate(model, prompt, min(2 * example.answer + 4, args.max_new_tokens), stop=stop, reader=reader)
+
+
+def score(
+    model: RMT, data: Data, n: int, use_memory: bool = True, stop: int | None = None
+) -> tuple[dict[str, float], dict[int, list[int]]]:
+    """The scores on windows of n segments and, given the `stop` token, the answer to each question."""
+    size = model.args.eval_batch_size or model.args.batch_size
+    batches = [part for windows in data.cover(n) for part in windows.split(size)]
+    sums = torch.zeros(2, dtype=torch.float64, device=model.memory.device)
+    answers = []
     model.eval()
     for windows in common.progress(common.share(batches), "evaluating"):
-        memory, wrong = None, torch.zeros(len(windows.ids), device=device)
-        first = 0 if use_memory else windows.history // block * block
-        for low in common.progress(range(first, windows.length, block), "blocks"):
-            high = min(low + block, windows.length)
-            tokens = common.to_device(data.read(windows, low, high + 1), device)
-            with common.autocast(args, device):
-                carry = use_memory and high < windows.length
-                memory, loss, errors = model(tokens, max(windows.history - low, 0), memory, carry=carry)
-            memory, wrong = memory if use_memory else None, wrong + errors
-            sums[0] += loss
-        sums[1] += (wrong == 0).sum()
-    loss, right = common.total(*sums.tolist())
-    loss /= sum(windows.scored for windows in batches)
-    accuracy = dict(accuracy=100 * right / len(data.keys)) if isinstance(data, PassKeys) else {}
-    return dict(loss=loss, ppl=math.exp(min(loss, 700)), **accuracy)
+        memory, loss, wrong = read_windows(model, data, windows, use_memory)
+        sums[0] += loss
+        sums[1] += (wrong == 0).sum()  # greedy decoding gives the answer and its end just when no guess is wrong
+        if stop is not None and isinstance(data, Questions):
+            for row, i in enumerate(windows.ids.tolist()):
+                gold = data.records[i].answer[:-1].tolist()
+                answers.append((i, answer_of(model, windows, row, memory, stop) if wrong[row] else gold))
+    total_loss, right = common.total(*sums.tolist())
+    mean_loss = total_loss / sum(windows.scored for windows in batches)
+    scores = dict(loss=mean_loss, ppl=math.exp(min(mean_loss, 700)))
+    if isinstance(data, Questions):
+        scores["accuracy"] = 100 * right / data.count
+    return scores, dict(common.gather(answers))
+
+
+def evaluate(model: RMT, data: Data, n: int, use_memory: bool = True) -> dict[str, float]:
+    return score(model, data, n, use_memory)[0]
 
 
 def validate(model: RMT, data: dict[str, Data]) -> tuple[dict[str, float], float]:
@@ -557,58 +1118,100 @@ def validate(model: RMT, data: dict[str, Data]) -> tuple[dict[str, float], float
     return metrics, -metrics["val_loss"]
 
 
+def write_predictions(path: Path, data: Questions, answers: dict[int, list[int]], tokenizer: Any) -> None:
+    lines = []
+    for i, record in enumerate(data.records):
+        parts = dict(question=record.question, prediction=answers[i], gold=record.answer[:-1])
+        line = {name: tokenizer.decode(tokens).strip() for name, tokens in parts.items()}
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    common.write(path, "".join(lines))
+
+
 def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str, float]:
     """Each split at each length, with the memory and with the memory reset at every segment."""
     args, results = model.args, dict[str, float]()
     for split in [split for split in ("val", "test") if split in data]:
-        for n in sorted({args.max_n_segments, *((args.eval_lengths or []) if split == "val" else [])}):
-            carried = evaluate(model, data[split], n)
-            reset = evaluate(model, data[split], n, use_memory=False) if len(model.memory) else carried
-            suffix, shown = "" if n == args.max_n_segments else f"_at_{n}", list(carried)[-1]
+        source = data[split]
+        is_users = type(source) is Questions
+        more_lengths = args.eval_lengths if split == "val" or is_users else None
+        if is_users and more_lengths and not args.filler:
+            say("warning: --eval_lengths does nothing without --filler: each record has its own length")
+            more_lengths = None
+        for n in sorted({args.max_n_segments, *(more_lengths or [])}):
+            is_main = n == args.max_n_segments
+            carried, answers = score(model, source, n, stop=tokenizer.eos_token_id if is_users and is_main else None)
+            if answers and isinstance(source, Questions):
+                write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
+            reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
+            suffix = "" if is_main else f"_at_{n}"
             results |= {f"{split}_{name}{suffix}": value for name, value in carried.items()}
             results |= {f"{split}_{name}_no_memory{suffix}": value for name, value in reset.items()}
-            length = "streamed" if args.stream else f"{n:>6,} segments, {n * model.segment_length:>9,} tokens"
+            length = f"{n:>6,} segments, {n * model.segment_length:>9,} tokens"
+            if args.stream or is_users and not args.filler:
+                length = "read whole"
+            shown = list(carried)[-1]
             say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
-    source = data.get("val") or data["test"]
-    examples = (one for windows in source.cover(args.max_n_segments) for one in windows.split(1))
-    for windows in itertools.islice(examples, args.show_valid_examples * (common.rank() == 0)):
-        tokens = source.read(windows, 0, min(windows.length, windows.history + 24) + 1)[0].tolist()
+    if common.rank() == 0 and args.show_valid_examples:
+        show_examples(model, tokenizer, data.get("val") or data["test"])
+    return results
+
+
+def show_examples(model: RMT, tokenizer: Any, data: Data) -> None:
+    examples = (one for windows in data.cover(model.args.max_n_segments) for one in windows.split(1))
+    for windows in itertools.islice(examples, model.args.show_valid_examples):
+        tokens = data.read(windows, 0, min(windows.length, windows.history + 24) + 1)[0].tolist()
         prompt, truth = tokens[: windows.history + 1], tokens[windows.history + 1 :]
         texts = [tokenizer.decode(ids) for ids in (prompt[-24:], truth, generate(model, prompt, len(truth)))]
         say("after {!r}\n   text: {!r}\n  model: {!r}".format(*texts))
-    return results
 
 
 class Reader:
     """Reads a text as it grows, with a KV cache inside the segment and the memory across segments."""
 
     def __init__(self, model: RMT) -> None:
-        self.model, self.memory, self.cache = model.eval(), model.memory[None], None
-        self.tokens = model.memory.new_zeros(1, 0, dtype=torch.long)  # of the current segment
+        self.model = model.eval()
+        self.memory = model.first_memory(1)
+        self.tokens = torch.full((1, model.args.overlap), BLANK, device=model.memory.device)  # of this segment
+        self.cache = None
 
     @torch.no_grad()
     def read(self, tokens: Tensor) -> Tensor:
         """Take (1, T) more tokens, and return the (V,) logits for the one after them."""
         model, size = self.model, self.model.segment_length
+        self.tokens = torch.cat([self.tokens, tokens], dim=1)
         if model.args.sliding_window:
-            self.tokens = torch.cat([self.tokens, tokens], dim=1)[:, -size * model.args.max_n_segments :]
+            self.tokens = self.tokens[:, -size * model.args.max_n_segments :]
             return model.predict(model.embed(self.tokens), slice(-1, None))[1][0, 0]
-        while tokens.shape[1]:
-            if self.tokens.shape[1] == size:
-                if len(model.memory):
-                    self.memory = model.lm.base_model(inputs_embeds=self.memory, cache=self.cache).last_hidden_state
-                self.cache, self.tokens = None, tokens[:, :0]
-            part, tokens = tokens.tensor_split([size - self.tokens.shape[1]], dim=1)
-            x = torch.cat([self.memory, model.embed(part)], dim=1) if self.cache is None else model.embed(part)
+        full = model.args.overlap + size
+        while self.tokens.shape[1] > full:
+            if len(model.memory):
+                self.memory = model.segment(self.memory, self.tokens[:, :full], tokens[:, :0], write=True)[0]
+            self.tokens = self.tokens[:, size:]
+            self.cache = None
+        if self.cache is None:
+            before, _ = model.memory_tokens(self.memory)
+            x = torch.cat([before, model.embed(self.tokens)], dim=1)
+        else:
+            x = model.embed(tokens)
+        with associating(model, self.memory):
             out = model.lm(inputs_embeds=x, cache=self.cache, use_cache=True, logits_to_keep=1)
-            self.cache, self.tokens = out.cache, torch.cat([self.tokens, part], dim=1)
+        self.cache = out.cache
         return out.logits[0, -1]
 
 
 def generate(
-    model: RMT, prompt: list[int], max_new_tokens: int, temperature: float = 0.0, top_k: int = 0, stop: int = -1
+    model: RMT,
+    prompt: list[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    stop: int = -1,
+    reader: Reader | None = None,
 ) -> list[int]:
-    reader, tokens, new = Reader(model), torch.tensor([prompt], device=model.memory.device), list[int]()
+    """Give a `reader` that has read what comes before the prompt, to go on from there."""
+    reader = reader or Reader(model)
+    tokens = torch.tensor([prompt], device=model.memory.device)
+    new: list[int] = []
     while len(new) < max_new_tokens:
         logits = reader.read(tokens)
         logits, ids = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
@@ -621,12 +1224,21 @@ def generate(
 
 def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
     text = "\n".join(common.read_lines(args.generate))
-    prompt = [token for piece in encode_pieces(cut_text([text]), tokenizer) for token in piece]
-    if not prompt:
-        raise UserError(f"--generate {args.generate} is empty: write the start of a text in it")
+    if not text.strip():
+        raise UserError(f"--generate {args.generate} is empty: write a text in it")
+    if args.question:
+        prompt = np.concatenate([encode_text(part, tokenizer) for part in (text, args.question)]).tolist()
+    else:
+        prompt = [token for piece in encode_pieces(cut_text([text]), tokenizer) for token in piece]
     if common.rank() == 0:
-        new = generate(model, prompt, args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id)
-        print(tokenizer.decode(new))
+        reader = Reader(model)
+        *blocks, rest = common.chunks(prompt, 100 * model.segment_length)
+        for block in common.progress(blocks, "reading"):
+            reader.read(torch.tensor([block], device=model.memory.device))
+        new = generate(
+            model, [*rest], args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id, reader
+        )
+        print(tokenizer.decode(new).strip() if args.question else tokenizer.decode(new))
 
 
 # ---- Loading and export
@@ -667,7 +1279,8 @@ def export(model: RMT, tokenizer: Any, run: common.Run) -> None:
     stock = {name: w for name, w in model.lm.state_dict().items() if f"lm.{name}" not in ours}
     inputs = (
         f"Text of any length, read {model.segment_length} tokens at a time. Stock `from_pretrained` loads the "
-        f"backbone alone: the memory is in `{common.EXPORT_TENSORS}`."
+        f"backbone alone: the {model.kind} memory is in `{common.EXPORT_TENSORS}`. To ask about a text, "
+        'run `python rmt_lm.py --out . --generate FILE --question "..."`.'
     )
     with common.together():
         if common.rank() == 0:
@@ -675,19 +1288,35 @@ def export(model: RMT, tokenizer: Any, run: common.Run) -> None:
                 model.lm.save_pretrained(folder, state_dict=stock)
                 tokenizer.save_pretrained(folder)
                 common.write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
-                flags = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False)
+                flags = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None)
                 common.make_portable(run, folder, ours, "lm.", **flags)
 
 
 # ---- Training
 
 
-def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(weights: Any, args: Args) -> torch.optim.Optimizer:
+    """`weights` is a list of parameters, or of groups of them."""
     if args.optimizer == "adafactor":
         from transformers import Adafactor
 
         return Adafactor(weights, args.lr, weight_decay=args.weight_decay, scale_parameter=False, relative_step=False)
+    if args.optimizer == "muon":
+        return common.Muon(weights, args.lr, betas=(0.9, 0.99), weight_decay=args.weight_decay)
     return torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
+
+
+def weight_groups(model: RMT, weights: list[nn.Parameter]) -> list[dict[str, Any]]:
+    """The memory's weights may have a rate of their own, and Muon takes the matrices of the backbone's layers."""
+    args = model.args
+    groups: list[dict[str, Any]] = []
+    if args.memory_lr_scale != 1 and len(model.memory):
+        groups.append(dict(params=model.memory_weights(), scale=args.memory_lr_scale))
+    if args.optimizer == "muon":
+        groups.append(dict(params=common.layer_matrices(decoder_layers(model.lm)), muon=True))
+    taken = {weight for group in groups for weight in group["params"]}
+    groups.append(dict(params=[weight for weight in weights if weight not in taken]))
+    return [group for group in groups if group["params"]]
 
 
 @common.entry_point()
@@ -714,15 +1343,15 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         run.also_save |= common.named_weights(model).keys() - {"memory"}  # frozen random weights are nowhere else
     if not (weights := [weight for weight in model.parameters() if weight.requires_grad]):
         raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
-    optimizer = build_optimizer(weights, args)
-    run.start(model, optimizer, scaler, common.digest(*[data[s].tokens for s in ("train", "val")] if args.data else []))
+    optimizer = build_optimizer(weight_groups(model, weights), args)
+    run.start(model, optimizer, scaler, fingerprint(data))
     ddp = common.distribute(model, args)
 
     batches = fetch(data["train"], args, run.step + 1, device)
     for step in run.steps():
         lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("scale", 1)
         noise = args.memory_noise * np.interp(step / args.steps, [0.2, 0.6], [0, 1])  # first learn, then harden
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
@@ -733,7 +1362,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    part = ddp(tokens, windows.history, noise=float(noise))[1] / scored
+                    part = ddp(tokens, windows.history, noise=float(noise), spans=windows.spans)[1] / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
@@ -750,7 +1379,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         run.count(common.global_batch(args) * windows.length, finite)
 
         if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, segments=windows.length // model.segment_length)
+            run.log_training(loss, lr, grad_norm, segments=math.ceil(windows.length / model.segment_length))
         if run.due(args.eval_every):
             run.log_validation(*validate(model, data))
         stop = common.interrupted()

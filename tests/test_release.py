@@ -35,7 +35,8 @@ def test_format_1_loads_and_resumes(script, format1):
     tiny.main(script, "--eval_only --device cpu --out", script)
     assert tiny.results(script)["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
     tiny.main(script, expected["flags"])
-    assert tiny.column(script, "loss") == pytest.approx(expected["losses"], rel=1e-3)
+    tolerance = 5e-3 if script == "moe_sft" else 1e-3  # NF4's kernels round otherwise on another CPU
+    assert tiny.column(script, "loss") == pytest.approx(expected["losses"], rel=tolerance)
 
 
 def test_a_format_1_export_loads(format1):

@@ -18,8 +18,8 @@ S, M = 6, 2
 
 
 def build(lab, family, flags=""):
-    argv = f"--model {lab.model(family)} --data {lab.data('rmt_lm')} --input_size 10 --dropout 0 --dtype fp32 {flags}"
-    args = rmt_lm.parse_args(argv.split())
+    argv = f"--model {lab.model(family)} --data {lab.data('rmt_lm')} --input_size 10 --dropout 0 --dtype fp32"
+    args = rmt_lm.parse_args(f"{argv} --memory paper {flags}".split())
     torch.manual_seed(0)
     return rmt_lm.build_model(args, rmt_lm.build_tokenizer(args), {}).train()
 
@@ -258,7 +258,7 @@ def test_the_published_launch_line(lab, tmp_path, capsys, optimizer):
     assert capsys.readouterr().err.count("warning: ignoring") == 1
     saved = tiny.checkpoint(tmp_path / "run")
     assert (saved["global_batch"], saved["args"]["max_grad_norm"], saved["args"]["k2"]) == (4, 0, 4)
-    assert all("lora" in name or name == "memory" for name in saved["model"])
+    assert all("lora" in name or name in ("memory", "gate") for name in saved["model"])
 
 
 @pytest.mark.hub

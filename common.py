@@ -50,6 +50,7 @@ T = TypeVar("T")
 Args = argparse.Namespace
 FORMAT = 1  # of checkpoints and exports
 MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
+DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)
 LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C
 CTRL_C = threading.Event()
@@ -153,6 +154,14 @@ def total(*values: float) -> list[float]:
     return sums.tolist()
 
 
+def summed(tensor: Tensor) -> Tensor:
+    """A tensor summed over the ranks, on its device."""
+    tensor = tensor.clone()
+    if world() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
 def share(items: Sequence[T]) -> Sequence[T]:
     """This rank's items, dealt like cards. Nothing is repeated to even out the hands."""
     return items[rank() :: world()]
@@ -230,6 +239,7 @@ def learning_rate(args: Args, step: int) -> float:
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "cosine_with_restarts": (1 + math.cos(math.pi * done)) / 2,  # one cycle, as in transformers
         "inverse_sqrt": (max(warmup, 1) / step) ** 0.5,
+        "warmup_stable_decay": min((1 - done) / 0.3, 1),  # flat, then down over the last 30%
     }
     return args.lr * decay.get(args.schedule, 1.0)
 
@@ -381,9 +391,18 @@ class Run:
             self.also_save |= self.saved["model"].keys()
 
     def start(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, data: str
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.amp.GradScaler,
+        data: str,
+        also: dict[str, Tensor] | None = None,
     ) -> None:
-        """Take up where the checkpoint left off. `data` is the fingerprint of the examples."""
+        """Take up where the checkpoint left off.
+
+        `data` is the fingerprint of the examples. `also` are tensors of the loop's own, which resuming fills in place.
+        """
+        self.also = also or {}
         self.model = model
         self.optimizer = optimizer
         self.scaler = scaler
@@ -426,6 +445,8 @@ class Run:
             advice = "restore it, or start from these weights with --init_from and another --out"
             raise UserError(f"the optimizer is not the one that {self.source} was trained with: {advice}")
         self.optimizer.load_state_dict(saved["optimizer"])
+        for name, tensor in saved.get("also", {}).items():
+            self.also[name].copy_(tensor)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
         self.step = saved["step"]
@@ -523,6 +544,7 @@ class Run:
             optimizer=self.optimizer.state_dict(),
             optimizer_class=type(self.optimizer).__name__,
             scaler=self.scaler.state_dict(),
+            also=self.also,
             best=self.best,
             stale=self.stale,
             data=self.data,
@@ -990,6 +1012,7 @@ COUNT, WHOLE, REAL, SHARE = number(int, 1), number(int, 0), number(float, 0), nu
 BOOL: dict[str, Any] = dict(type=boolean, nargs="?", const=True, metavar="BOOL")  # both --flag and --flag False
 SWITCH: dict[str, Any] = dict(BOOL, default=False)
 SCHEDULES = ["constant", "linear", "cosine", "inverse_sqrt", "constant_with_warmup", "cosine_with_restarts"]
+SCHEDULES += ["warmup_stable_decay"]
 # How flags are treated in a script that gives `resolve` a list of its model flags, and doesn't mark each flag.
 BACKBONE = ["model", "model_cfg", "config", "size", "tokenizer", "vocab_size"]
 ONE_OFF = set("out resume eval_only generate device dtype compile tensorboard trust_remote_code cache_dir".split())
@@ -1005,6 +1028,7 @@ class Origin:
     earlier: dict[str, Any]  # each flag's value for a checkpoint that has never heard of it
     command: list[str] = field(default_factory=lambda: sys.argv)
     inherited: set[str] = field(default_factory=set)  # taken from a checkpoint
+    given: set[str] = field(default_factory=set)  # those, and the typed ones
     notes: dict[str, Any] = field(default_factory=dict)  # fingerprints of the base model and the hold-out
     marked: bool = True
 
@@ -1124,6 +1148,7 @@ class Parser(argparse.ArgumentParser):
 
         inherited = inherited_flags(with_origin(defaults | typed, about), typed, model_flags or [], self.prog)
         about.inherited = inherited.keys() - typed.keys()
+        about.given = inherited.keys() | typed.keys()
         args = Args(**defaults | inherited | typed)
         is_demo = not args.data and not vars(args).get("datasets")
         if is_demo and args.val_data:
@@ -1205,6 +1230,31 @@ def pretrained(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
     if notes.setdefault("base", found) != found:
         say(f"warning: the weight files of --model {name} are not those that this run was trained on")
     return model
+
+
+FROZEN_DTYPE: dict[str, Any] = dict(choices=["auto", "fp32"], default="auto", was="fp32", help="auto is as --dtype")
+
+
+def frozen(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
+    """`pretrained` for weights that won't train: in the compute dtype, but with a head that computes in fp32."""
+    dtype = DTYPES.get(args.dtype, torch.float32)
+    if args.frozen_dtype == "fp32" or dtype == torch.float32 or vars(args).get("export"):
+        return pretrained(auto_class, name, args, **options)
+    model = pretrained(auto_class, name, args, dtype=dtype, **options)
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.float(), requires_grad=False)  # a tied embedding stays as it is
+    for module in model.modules():
+        if module is head or isinstance(module, nn.LayerNorm):  # these take fp32 inputs
+            module.float()
+    return model
+
+
+def keep_lora_inputs(model: nn.Module) -> None:
+    """peft would keep an fp32 copy of each input, which autocast then casts back."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False
 
 
 def advice_on(name: str) -> str:
@@ -1714,6 +1764,7 @@ class Row(dict[str, Any]):
         super().__init__({name.strip().lower(): value for name, value in present.items()})
         self.where = where
         self.used: set[str] = set()
+        self.blanks_above = 0  # blank rows of a table, between this and the row before
 
     def __missing__(self, name: str) -> NoReturn:
         raise UserError(f"{self.where}: no field {name!r}; found: {', '.join(self) or 'none'}")
@@ -1979,13 +2030,16 @@ def read_table(path: Path, first: int, lines: list[str], columns: Collection[str
     if twice:
         raise UserError(f"{path}:{first}: two columns are named {twice[0]!r}; is the header missing?")
 
-    headings = 0
+    headings = below = 0
     for i, cells in table_rows(path, first, lines[top:], separator, len(names)).items():
         if not headless and (i == 0 or len(names) > 1 and [cell.strip().lower() for cell in cells] == names):
             headings += 1
         elif "".join(cells[len(names) :]).strip():
             raise UserError(f"{path}:{first + i}: {len(cells)} cells under {len(names)} columns; quote the text")
         else:
-            yield Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{path}:{first + i}")
+            row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name}, f"{path}:{first + i}")
+            row.blanks_above = i - below
+            yield row
+        below = i + 1 + "".join(cells).count("\n")
     if headings > 1:
         say(f"warning: {path}: dropped {headings - 1:,} repeats of the header")

@@ -5,16 +5,20 @@ k of them, and they read the block's output and add to it. The adapters start at
 model. The base stays frozen in NF4, with LoRA on its projections. Wu, Zheng, He and Yu, arXiv 2401.02731 (Camelidae).
 
     torchrun moe_sft.py                                    # demo: SmolLM2-135M learns four small skills
-    torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B --data chats.jsonl --recompute --out out/qwen
+    torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B --data chats.jsonl --out out/qwen
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
 """
 
+import functools
 import inspect
 import itertools
 import json
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +33,7 @@ from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, pla
 # ---- Flags
 
 DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, dropout=0.0)
-DEMO |= dict(balance_coef=1.0, log_every=5, show_examples=4, max_new_tokens=12)
+DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
 PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to".split()
@@ -50,6 +54,7 @@ def build_parser() -> common.Parser:
     flag.once("--cache_dir", help="where the Hub's models are kept")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
+    flag.fixed("--frozen_dtype", **common.FROZEN_DTYPE)
     flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
     flag("--topk", type=COUNT, default=2, help="experts for each token, k")
     flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
@@ -61,10 +66,12 @@ def build_parser() -> common.Parser:
     flag.free("--data", "--data_path", type=place, help="file, folder of splits or Hub id; left out, the demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
     flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
+    flag.fixed("--masks", choices=["checked", "marked"], default="checked", was="marked", help="marked: earlier runs'")
     flag.fixed("--max_length", "--model_max_length", type=common.number(int, 2), default=512, help="cuts examples")
     flag = parser.section("training")
-    flag.fixed("--balance_coef", type=REAL, default=0.01, help="weight of the load-evening loss; 1 suits short runs")
-    flag.free("--recompute", "--gradient_checkpointing", **SWITCH, help="rerun layers in the backward pass")
+    flag.fixed("--balance", choices=["update", "example"], default="update", was="example", help="where load is even")
+    flag.fixed("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
+    flag.free("--recompute", "--gradient_checkpointing", **BOOL, help="rerun layers backwards; left out, if large")
     flag.free("--steps", "--max_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
     flag.free("--epochs", "--num_train_epochs", type=common.number(float, 1e-9), default=1.0, help="over the data")
     flag.free("--batch_size", "--per_device_train_batch_size", type=COUNT, default=4, help="per micro-batch and rank")
@@ -99,7 +106,7 @@ def build_parser() -> common.Parser:
     flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
     flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
     flag.free("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
-    flag.once("--generate", metavar="FILE", help="answer each line of this file")
+    flag.once("--generate", metavar="FILE", help="answer each line or record of this file")
     flag.free("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
     flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
     flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
@@ -123,6 +130,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.steps = -1
     if args.steps == 0:
         raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
+    if args.export:
+        args.dtype = "fp32"  # LoRA is merged at full precision
     if 0 < args.num_experts < args.topk:
         raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
     return args
@@ -136,47 +145,68 @@ class Experts(nn.Module):
 
     def __init__(self, d: int, args: Args) -> None:
         super().__init__()
-        self.k, self.scale, self.dropout = args.topk, args.moe_scaling, nn.Dropout(args.dropout)
-        self.router = nn.Linear(d, args.num_experts, bias=False)
-        self.down = nn.Parameter(torch.empty(args.num_experts, args.adapter_dim, d).uniform_(-(d**-0.5), d**-0.5))
-        self.up = nn.Parameter(torch.zeros(args.num_experts, args.adapter_dim, d))
-        self.recording = False
+        E, r = args.num_experts, args.adapter_dim
+        self.k = args.topk
+        self.scale = args.moe_scaling
+        self.dropout = nn.Dropout(args.dropout)
+        self.router = nn.Linear(d, E, bias=False)
+        bound = d**-0.5  # as nn.Linear starts
+        self.down = nn.Parameter(torch.empty(E, r, d).uniform_(-bound, bound))
+        self.up = nn.Parameter(torch.zeros(E, r, d))  # so training begins at the dense model
+        self.choices: list[tuple[Tensor, Tensor]] | None = None  # a list while `collecting`
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         """`x` is the feed-forward block's input and `h` its output, both (N, d)."""
         with torch.autocast(x.device.type, enabled=False):  # bf16 would make ties of close choices
             logits = self.router(x.float())  # (N, E)
         top, chosen = logits.topk(self.k)  # (N, k)
-        if self.recording:
-            self.routing = logits, chosen
-        can_group = not x.is_cuda and not torch.compiler.is_compiling() and not any(n % 8 for n in self.up.shape[1:])
-        mix = self.grouped if can_group else self.dense
-        return h + mix(self.dropout(h), self.scale * top.softmax(-1), chosen).to(h.dtype)
+        gates = top.softmax(-1)  # (N, k)
+        if self.choices is not None:
+            self.choices.append((logits, chosen))
+        mix = self.grouped if self.can_group(h) else self.dense
+        added = mix(self.dropout(h), self.scale * gates, chosen)  # (N, d)
+        return h + added.to(h.dtype)
 
     def dense(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """All experts as one wide adapter, with a gate of zero on those not chosen. A GPU never has to wait."""
-        gates = gates.new_zeros(len(h), len(self.up)).scatter(1, chosen, gates)  # (N, E)
-        inner = F.gelu(F.linear(h, self.down.flatten(0, 1))).unflatten(1, self.up.shape[:2])  # (N, E, r)
-        return (inner * gates[..., None]).flatten(1) @ self.up.flatten(0, 1)
+        """The definition: all experts as one wide adapter, with a gate of zero on those that weren't chosen."""
+        E, r, _ = self.up.shape
+        all_gates = gates.new_zeros(len(h), E).scatter(1, chosen, gates)  # (N, E)
+        inner = F.gelu(F.linear(h, self.down.flatten(0, 1)))  # (N, E r)
+        gated = inner.view(-1, E, r) * all_gates[..., None]
+        return gated.flatten(1) @ self.up.flatten(0, 1)
+
+    # The rest of this class is a speed trick and two hooks. It stands here because exports get a copy of the class.
+
+    def can_group(self, h: Tensor) -> bool:
+        """On most GPUs, `grouped_mm` makes the host wait."""
+        aligned = all(size % 8 == 0 for size in self.up.shape[1:])
+        return aligned and h.is_cpu and not torch.compiler.is_compiling()
 
     def grouped(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """The same sum in k / E of the work, on tokens sorted by expert. On most GPUs `grouped_mm` stalls the host."""
+        """The same sum in k / E of the work, on tokens sorted by expert."""
         experts, order = chosen.flatten().sort(stable=True)  # (N k,)
-        ends = torch.searchsorted(experts, torch.arange(len(self.up)), right=True, out_int32=True)
+        all_experts = torch.arange(len(self.up))
+        ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)  # (E,)
         tokens = order // self.k
-        inner = F.gelu(F.grouped_mm(h.float().index_select(0, tokens), self.down.mT, offs=ends))  # (N k, r)
-        outer = F.grouped_mm(inner * gates.flatten().index_select(0, order)[:, None], self.up, offs=ends)
+        inputs = h.to(self.up.dtype).index_select(0, tokens)  # (N k, d)
+        weights = gates.flatten().index_select(0, order)  # (N k,)
+        inner = F.gelu(F.grouped_mm(inputs, self.down.mT, offs=ends))  # (N k, r)
+        outer = F.grouped_mm(inner * weights[:, None], self.up, offs=ends)  # (N k, d)
         return outer.new_zeros(h.shape).index_add_(0, tokens, outer)
 
     def attach(self, layer: Any) -> None:
-        first, last = (layer.mlp, layer.mlp) if hasattr(layer, "mlp") else (layer.fc1, layer.fc2)
+        if hasattr(layer, "mlp"):
+            first = last = layer.mlp
+        else:  # as in OPT
+            first, last = layer.fc1, layer.fc2
         self.hooks = first.register_forward_pre_hook(self.read), last.register_forward_hook(self.add)
 
     def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
         self.input = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], h: Tensor) -> Tensor:
-        x, self.input = self.input, h.new_empty(0)
+        x = self.input
+        self.input = h.new_empty(0)  # so that it can be freed
         return self(x.flatten(0, -2), h.flatten(0, -2)).view_as(h)
 
 
@@ -192,57 +222,122 @@ class Batch(NamedTuple):
 class MoE(nn.Module):
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
-        self.lm, self.args, self.experts = lm, args, lm.get_base_model().experts
+        self.lm = lm  # with LoRA, and with the experts hooked onto its layers
+        self.args = args
+        self.experts = lm.get_base_model().experts
+        self.attention = "packed"  # or "varlen" or "apart", as `enable_packing` finds
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Cross-entropy and balance loss, both summed over scored tokens, and the (layers, E) routing counts."""
-        for experts in self.experts:
-            experts.recording = True
-        hidden = self.hidden_states(batch)
-        for experts in self.experts:
-            experts.recording = False  # or a recomputed layer would keep its activations alive
-        loss = self.cross_entropy(hidden.index_select(0, batch.scored), batch.targets)
-        if not self.experts:
+        with collecting(self.experts) as choices:
+            hidden = self.hidden_states(batch)  # (N, d)
+        hidden = hidden.index_select(0, batch.scored)
+        loss = self.cross_entropy(hidden, batch.targets)
+        if not self.experts:  # plain QLoRA
             return loss, torch.zeros_like(loss), loss.new_zeros(0, 0)
-        logits, chosen = map(torch.stack, zip(*(vars(experts).pop("routing") for experts in self.experts), strict=True))
-        return loss, *balance_loss(logits, chosen, batch)
+        logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
+        imbalance, counts = balance_loss(logits, chosen, batch, shares)
+        return loss, imbalance, counts
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        no_mask = batch.members.new_zeros(1, 1, 1, 1)  # any 4-D mask keeps transformers from building an (N, N) one
-        packed = dict(attention_mask=no_mask, position_ids=batch.positions, lengths=batch.lengths, use_cache=False)
-        return self.lm.get_base_model().base_model(batch.tokens, **packed).last_hidden_state[0]  # (N, d)
+        backbone = self.lm.get_base_model().base_model
+        return run_packed(backbone, batch, self.attention)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The head in fp32, with what Cohere, Granite and Gemma do after it. `enable_packing` catches any other."""
-        config = self.lm.config
-        with torch.autocast(hidden.device.type, enabled=False):
-            scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-            logits = self.lm.get_output_embeddings()(hidden.float() * scale)
-        return cap * (logits / cap).tanh() if (cap := getattr(config, "final_logit_softcapping", None)) else logits
+        return head_logits(self.lm, hidden)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, chunk_logits: int = 2**24) -> Tensor:
-        """A chunk of logits at a time. The head is frozen, so a chunk can give its gradient at once and be freed."""
-        rows = max(chunk_logits // self.lm.config.vocab_size, 256)
-        loss, grads = hidden.new_zeros((), dtype=torch.float32), list[Tensor]()
-        for chunk, wanted in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
-            with torch.autocast(hidden.device.type, enabled=False):  # the backward pass too: it has no loss scale yet
-                part = F.cross_entropy(self.logits(chunk.requires_grad_(hidden.requires_grad)), wanted, reduction="sum")
-                grads += torch.autograd.grad(part, chunk) if hidden.requires_grad else []
-            loss = loss + part.detach()
-        # The added term is zero, and its gradient is the one just taken.
-        return loss + ((hidden - hidden.detach()) * torch.cat(grads)).sum() if grads else loss
+        """The plain summed loss, without ever holding all (N, V) logits."""
+        return chunked_loss(self, hidden, targets, chunk_logits)
 
 
-def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """E x the sum over experts of (share of the choices) x (mean probability): 1 when even, E / k when collapsed.
+def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """E x the sum over experts of f x P, in each layer: 1 when the load is even, and E / k when it has collapsed.
 
-    It is taken per layer, and per example so that it doesn't depend on how an update is divided.
+    P is an expert's mean probability, and f its share of the choices. `shares` gives f for the whole of the last
+    update, as (layers, E), so an example may keep to a few experts. Without it, f is each example's own.
     """
+    E = logits.shape[2]
     with torch.autocast(logits.device.type, enabled=False):
-        counts = batch.members @ torch.zeros_like(logits).scatter(2, chosen, 1.0)  # (layers, B, E)
-        probabilities = batch.members @ logits.softmax(-1) / batch.members.sum(1, keepdim=True)
-        balance = logits.shape[2] * (counts / counts.sum(2, keepdim=True) * probabilities).sum(2).mean(0)  # (B,)
-        return balance @ batch.members.index_select(1, batch.scored).sum(1), counts.sum(1)
+        picked = torch.zeros_like(logits).scatter(2, chosen, 1.0)  # (layers, N, E)
+        counts = batch.members @ picked  # (layers, B, E)
+        if shares is None:
+            f = counts / counts.sum(2, keepdim=True)
+        else:
+            f = shares[:, None]
+        lengths = batch.members.sum(1, keepdim=True)  # (B, 1)
+        P = batch.members @ logits.softmax(-1) / lengths  # (layers, B, E)
+        balance = E * (f * P).sum(2).mean(0)  # (B,)
+
+        # An example weighs as much as in the cross-entropy, however the update is divided.
+        scored = batch.members.index_select(1, batch.scored).sum(1)  # (B,)
+        return balance @ scored, counts.sum(1)
+
+
+# ---- Collecting the routing, and speed tricks. A first reading can skip these.
+
+Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
+
+
+@contextmanager
+def collecting(layers: Any) -> Iterator[Choices]:
+    choices: Choices = [[] for _ in layers]
+    for experts, calls in zip(layers, choices, strict=True):
+        experts.choices = calls
+    try:
+        yield choices
+    finally:
+        for experts in layers:
+            experts.choices = None  # or a recomputed layer would keep its activations alive
+
+
+def stack_choices(choices: Choices) -> tuple[Tensor, Tensor]:
+    calls = [call for layer in choices for call in layer]
+    logits = torch.cat([logits for logits, _ in calls])
+    chosen = torch.cat([chosen for _, chosen in calls])
+    return logits.unflatten(0, (len(choices), -1)), chosen.unflatten(0, (len(choices), -1))
+
+
+def head_logits(lm: Any, hidden: Tensor) -> Tensor:
+    """The head in fp32, with what Cohere, Granite and Gemma do after it. `enable_packing` catches any other."""
+    scale = getattr(lm.config, "logit_scale", None) or 1
+    scale /= getattr(lm.config, "logits_scaling", 1)
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = lm.get_output_embeddings()(hidden.float() * scale)
+    cap = getattr(lm.config, "final_logit_softcapping", None)
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+def chunked_loss(model: MoE, hidden: Tensor, targets: Tensor, chunk_logits: int) -> Tensor:
+    """A frozen head lets each chunk of logits give its gradient at once, and be freed."""
+    if model.lm.get_output_embeddings().weight.requires_grad:
+        return F.cross_entropy(model.logits(hidden), targets, reduction="sum")
+    rows = max(chunk_logits // model.lm.config.vocab_size, 256)
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    grads: list[Tensor] = []
+    for chunk, wanted in zip(hidden.detach().float().split(rows), targets.split(rows), strict=True):
+        chunk.requires_grad_(hidden.requires_grad)
+        with torch.autocast(hidden.device.type, enabled=False):  # the backward pass too: it has no loss scale yet
+            part = F.cross_entropy(model.logits(chunk), wanted, reduction="sum")
+            if hidden.requires_grad:
+                grads += torch.autograd.grad(part, chunk)
+        loss = loss + part.detach()
+    if not grads:
+        return loss
+    # The added term is zero, and its gradient is the one just taken.
+    return loss + ((hidden - hidden.detach()) * torch.cat(grads)).sum()
+
+
+def run_packed(backbone: Any, batch: Batch, attention: str) -> Tensor:
+    """The (N, d) final hidden states."""
+    if attention == "apart":
+        examples = batch.tokens.split(batch.lengths, dim=1)
+        return torch.cat([backbone(tokens, use_cache=False).last_hidden_state[0] for tokens in examples])
+    no_mask = batch.members.new_zeros(1, 1, 1, 1)  # any 4-D mask keeps transformers from building an (N, N) one
+    packed = dict(attention_mask=no_mask, position_ids=batch.positions, lengths=batch.lengths, use_cache=False)
+    if attention == "varlen":
+        packed["bounds"] = common.to_device(np.cumsum([0, *batch.lengths], dtype=np.int32), batch.tokens.device)
+    return backbone(batch.tokens, **packed).last_hidden_state[0]
 
 
 def packed_attention(
@@ -253,16 +348,105 @@ def packed_attention(
 
     if lengths is None:  # generation
         return attend(module, q, k, v, mask, **options)
-    window, outputs = options.get("sliding_window"), []
+    bounds = options.pop("bounds", None)
+    window = options.get("sliding_window") or math.inf
+    if bounds is not None and max(lengths) <= window and not options.get("dropout"):
+        return flash_attention(q, k, v, bounds, max(lengths), options.get("scaling")), None
+    outputs = []
     for n, *example in zip(lengths, q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True):
-        band = q.new_ones(1, 1, n, n, dtype=torch.bool).tril().triu(1 - window) if window and n > window else None
+        band = None
+        if n > window:
+            band = q.new_ones(1, 1, n, n, dtype=torch.bool).tril().triu(1 - int(window))
         outputs.append(attend(module, *example, band, **options)[0])
     return torch.cat(outputs, dim=1), None
 
 
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float | None) -> Tensor:
+    """All examples in one kernel, on Ampere and later in half precision."""
+    from torch.nn.attention import varlen
+
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))  # (N, heads, width)
+    causal: dict[str, Any] = dict(scale=scale, window_size=(-1, 0), enable_gqa=True)
+    out: Any = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, **causal)
+    return out[None]
+
+
+def probe(model: MoE) -> tuple[Tensor, Tensor]:
+    """The logits of two packed examples, and the gradient of the second's with respect to both's embeddings."""
+    rows = np.arange(10, 26).reshape(2, 8)
+    batch = collate([Example(row, row > 0) for row in rows], model.lm.device)
+    embedded: list[Tensor] = []
+
+    def track(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with torch.enable_grad(), model.lm.get_input_embeddings().register_forward_hook(track):
+        with common.autocast(model.args, model.lm.device):
+            logits = model.logits(model.hidden_states(batch))  # (14, V)
+        second = logits[7:].log_softmax(-1)[:, 10].sum()
+        gradients = torch.autograd.grad(second, embedded, materialize_grads=True)
+    return logits.detach(), torch.cat(gradients, dim=1)[0].float()
+
+
+def is_near(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    centred = theirs - theirs.mean(1, keepdim=True)
+    return bool((ours - theirs).norm() <= tolerance * centred.norm())
+
+
+@torch.no_grad()
+def enable_packing(model: MoE) -> None:
+    """Choose the fastest attention that proves, on this very model, to give the stock logits."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register("packed", packed_attention)
+    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
+    args, device = model.args, model.lm.device
+    name = type(model.lm.get_base_model()).__name__
+    tolerance = 1e-3 if device.type == "cpu" and args.dtype == "fp32" else 0.05
+    with common.blame(f"can't train {args.model}, a {name}"):
+        rows = torch.arange(10, 26, device=device).view(2, 1, 8)[..., :-1]
+        with common.autocast(args, device):
+            stock = torch.cat([model.lm(row).logits[0] for row in rows]).float()
+        model.lm.set_attn_implementation("packed")
+        if model.lm.config._attn_implementation != "packed":
+            raise ValueError("its attention can't be replaced")
+        logits, gradient = probe(model)
+        if gradient[:7].any():  # exactly zero in any precision, if examples are independent
+            say(f"a {name} lets packed examples leak into each other, so they run one at a time")
+            model.attention = "apart"
+            logits, _ = probe(model)
+        if not is_near(logits, stock, tolerance):
+            raise ValueError("packed examples don't give its own logits; its attention or head is of an unknown kind")
+    if model.attention == "packed" and args.dtype != "fp32" and device.type == "cuda":
+        try_varlen(model, logits, gradient)
+
+
+def try_varlen(model: MoE, logits: Tensor, gradient: Tensor) -> None:
+    """Keep the one-kernel attention only if this card has it, and it gives the plain path's probe."""
+    agrees = False
+    model.attention = "varlen"
+    with suppress(RuntimeError, ValueError):
+        new_logits, new_gradient = probe(model)
+        agrees = is_near(new_logits, logits, 0.05) and is_near(new_gradient, gradient, 0.1)
+        agrees = agrees and not new_gradient[:7].any()
+    if not agrees:
+        say("attention runs example by example: the variable-length kernel doesn't suit this card or model")
+        model.attention = "packed"
+
+
+# ---- Building the model
+
+# Where multimodal checkpoints keep the weights of their language model.
+TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
+LARGE = 2**26  # tokens x layers x width of a micro-batch: about 4 GB of activations in half precision
+
+
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
+    """None, if the model has experts of its own."""
     layers = [m for m in lm.modules() if hasattr(m, "mlp") or hasattr(m, "fc2") and hasattr(m, "self_attn")]
-    return [] if any(hasattr(getattr(layer, "mlp", None), "experts") for layer in layers) else layers
+    blocks = [getattr(layer, "mlp", None) for layer in layers]
+    return [] if any(hasattr(block, "experts") for block in blocks) else layers
 
 
 def attach_experts(lm: Any, args: Args) -> None:
@@ -272,13 +456,12 @@ def attach_experts(lm: Any, args: Args) -> None:
         experts.attach(layer)
 
 
-def build_model(args: Args, device: torch.device, dequantise: bool = False) -> MoE:
-    import peft
+def load_base(args: Args, device: torch.device) -> Any:
     import transformers
 
     options: dict[str, Any] = dict(device_map={"": device}, cache_dir=args.cache_dir)
     if args.bits:
-        compute = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)[args.dtype]
+        compute = common.DTYPES[args.dtype]
         nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute)
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
     if Path(args.model, MODELING_FILE).exists():  # an export: we take its stock part, and attach the experts ourselves
@@ -286,22 +469,49 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
         del settings["auto_map"]
         settings |= settings.pop("adapter_experts")["stock"]
         options["config"] = transformers.AutoConfig.for_model(**settings)
-    base = common.pretrained(transformers.AutoModelForCausalLM, args.model, args, **options)
-    if args.max_length > (limit := getattr(base.config, "max_position_embeddings", math.inf)):
-        raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
-    if args.num_experts and not feed_forward_layers(base):
-        raise UserError(f"can't attach experts to {args.model}: {type(base).__name__} has no dense mlp, or fc1 and fc2")
+    else:
+        with common.blame(f"can't load --model {args.model} {common.advice_on(args.model)}"):
+            found = dict(cache_dir=args.cache_dir, trust_remote_code=args.trust_remote_code)
+            config = transformers.AutoConfig.from_pretrained(args.model, **found)
+        if config.get_text_config() is not config:
+            say(f"{args.model} is a multimodal {config.model_type}: only its language model is trained and exported")
+            text = config.get_text_config()
+            text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+            options |= dict(config=text, key_mapping=TEXT_KEYS)
+    base = common.frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
+    if "key_mapping" in options:
+        base.was_multimodal = True
     for module in base.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # that kernel repacks the weights and has no gradient
+    return base
+
+
+def build_model(args: Args, device: torch.device, dequantise: bool = False) -> MoE:
+    import peft
+
+    base = load_base(args, device)
+    name = type(base).__name__
+    limit = getattr(base.config, "max_position_embeddings", math.inf)
+    if args.max_length > limit:
+        raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
+    if args.num_experts and not feed_forward_layers(base):
+        raise UserError(f"can't attach experts to {args.model}: {name} has no dense mlp, or fc1 and fc2")
     if args.bits and dequantise:
         base = base.dequantize(torch.float32)
 
     # LoRA first: its targets would catch the routers, and it freezes all that isn't its own.
     lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
-    lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    with common.blame(f"can't put LoRA on {args.model}, a {name}"):
+        lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    common.keep_lora_inputs(lm)
     attach_experts(base, args)
     base.experts.to(device)
+    if args.recompute is None:
+        size = args.batch_size * args.max_length * base.config.num_hidden_layers * base.config.hidden_size
+        args.recompute = size > LARGE
+        if args.recompute and common.trains(args):
+            say("this model is large, so layers are rerun in the backward pass; --recompute False is faster")
     if args.recompute:
         base.activation_checkpointing_enable()
     model = MoE(lm, args).eval()
@@ -309,30 +519,15 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     return model
 
 
-@torch.no_grad()
-def enable_packing(model: MoE) -> None:
-    """Switch to `packed_attention`, and prove on this very model that a packed row gives the stock logits."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register("packed", packed_attention)
-    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
-    tokens, device = np.arange(10, 26).reshape(2, 8), model.lm.device
-    stock = model.lm(common.to_device(tokens[:, :-1], device)).logits.flatten(0, 1)
-    with common.blame(f"can't train {model.args.model}, a {type(model.lm.get_base_model()).__name__}"):
-        model.lm.set_attn_implementation("packed")
-        ours = model.logits(model.hidden_states(collate([Example(row, row > 0) for row in tokens], device)))
-        tolerance = 1e-3 if (device.type, model.args.dtype) == ("cpu", "fp32") else 0.05
-        if (ours - stock).norm() > tolerance * (stock - stock.mean(1, keepdim=True)).norm():
-            raise ValueError("packed examples don't give its own logits; its attention or head is of an unknown kind")
-
-
-# ---- Data
+# ---- Data: the shapes of a record
 
 Turns = list[tuple[str, str]]  # (role, text). The role "corpus" is plain text, scored whole.
 ROLES = dict(human="user", gpt="assistant", model="assistant", bot="assistant", function_call="assistant")
 ROLES |= dict(observation="tool", function="tool", developer="system")
+KNOWN_ROLES = ["system", "user", "assistant", "tool", "ipython", "corpus"]
+LEARN_MARKS = "weight train training loss loss_mask step_loss_mask kto_tag".split()  # 0 or false: not to be learned
 PROMPTS, ANSWERS = ("instruction", "prompt", "question", "input"), ("output", "response", "completion", "answer")
-OPEN, CLOSE, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"  # noncharacters, which Unicode keeps for a program's own use
+COLUMNS = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
 SKILLS = [
     lambda a, b: (f"Shout: {a}", f"{a.upper()}!"),
     lambda a, b: (f"Swap: {a} {b}", f"{b} {a}"),
@@ -358,59 +553,220 @@ def demo_splits() -> dict[str, Any]:
     return {split: [dict(prompt=p, completion=c) for p, c in rows] for split, rows in splits.items()}
 
 
-def read_turns(row: common.Row) -> Turns:
-    """Any of the usual shapes of a record, as turns."""
+class Message(NamedTuple):
+    role: str
+    text: str
+    reasoning: str = ""
+    calls: Any = None  # tool calls, as the record has them
+    reply_to: dict[str, str] | None = None  # the id and name of the call that a tool's result answers
+    learn: bool = True
 
-    def optional(*names: str) -> str:
-        return "\n\n".join(row.text(name) for name in names if name in row and row.text(name).strip())
 
-    def messages(name: str) -> list[common.Row]:
-        with common.blame(f"{row.where}: {name!r} should be a list of turns"):
-            items = json.loads(row[name]) if isinstance(row[name], str) else row[name]  # as in a CSV cell
-            return [common.Row(item, row.where) for item in items]
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: Any = None  # a list, or its JSON
 
-    def turn(message: common.Row) -> tuple[str, str]:
-        role = message.text("role", "from").strip().lower()
-        if isinstance(parts := message.get("content"), list):
-            message["content"] = "".join(common.Row(part, row.where).text("text") for part in parts)
-        if calls := message.get("tool_calls"):
-            message["content"] = message.get("content", "") + json.dumps(calls, ensure_ascii=False)
-        return ROLES.get(role, role), message.text("content", "value")
 
-    if optional("corpus"):
-        return [("corpus", row.text("corpus"))]
-    system, turns = optional("system", "system_prompt"), Turns()
-    if lists := [name for name in ("messages", "conversations", "conversation") if name in row][:1]:
-        system = system or optional("instruction")
-        for message in messages(lists[0]):
-            if "output" in message:  # the reference's shape
-                turns += [("user", message.text("input")), ("assistant", message.text("output"))]
-            else:
-                turns.append(turn(message))
-    elif any(isinstance(row.get(name), list) for name in ("prompt", "completion")):
-        for name, role in dict(prompt="user", completion="assistant").items():
-            turns += map(turn, messages(name)) if isinstance(row[name], list) else [(role, row.text(name))]
+def joined(row: common.Row, *names: str) -> str:
+    """Those of these fields that the row has."""
+    texts = [row.text(name) for name in names if name in row]
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def is_to_learn(row: common.Row) -> bool:
+    if str(dict(row).get("label")).lower() == "false":  # 0 may be a class
+        return False
+    if str(row.get("mask")).lower() == "true":
+        return False
+    return all(str(row.get(name)).lower() not in ("0", "0.0", "false") for name in LEARN_MARKS)
+
+
+def read_message(message: common.Row) -> Message:
+    """One turn of OpenAI's or ShareGPT's shape."""
+    role = message.text("role", "from").strip().lower()
+    calls = message.get("tool_calls") or None
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = "".join(common.Row(part, message.where).text("text") for part in content)
+    if calls:
+        message.setdefault("content", "")
+    text = message.text("content", "value")
+    if role == "function_call":  # ShareGPT writes the call in place of the text
+        calls, text = text, ""
+    reasoning = joined(message, *[name for name in REASONING_FIELDS if name in message][:1])
+    reply_to = {name: message.text(name) for name in ("tool_call_id", "name") if name in message}
+    return Message(ROLES.get(role, role), text, reasoning, calls, reply_to, is_to_learn(message))
+
+
+def read_list(row: common.Row, name: str) -> list[Message]:
+    with common.blame(f"{row.where}: {name!r} should be a list of turns"):
+        items = json.loads(row[name]) if isinstance(row[name], str) else row[name]  # as in a CSV cell
+        items = [common.Row(item, row.where) for item in items]
+    messages = []
+    for item in items:
+        if "output" in item:  # the reference's shape
+            messages.append(Message("user", item.text("input")))
+            messages.append(Message("assistant", item.text("output"), learn=is_to_learn(item)))
+        else:
+            messages.append(read_message(item))
+    return messages
+
+
+def read_field(row: common.Row, name: str, role: str) -> list[Message]:
+    """A field that may hold a text, a turn or a list of turns."""
+    if isinstance(row[name], list):
+        return read_list(row, name)
+    if isinstance(row[name], dict):
+        return [read_message(common.Row(row[name], row.where))]
+    return [Message(role, row.text(name))]
+
+
+def read_instruction(row: common.Row) -> list[Message]:
+    """The prompt of Alpaca's shape and its like, after any earlier exchanges."""
+    name = next((name for name in PROMPTS if name in row), PROMPTS[0])
+    row.text(name)  # it must be there, even if blank
+    messages = []
+    with common.blame(f"{row.where}: 'history' should be a list of [prompt, response]"):
+        history = row.get("history") or []
+        for prompt, response in json.loads(history) if isinstance(history, str) else history:
+            messages += [Message("user", prompt.strip()), Message("assistant", response.strip())]
+    parts = dict.fromkeys([name, "question", "input", "context"])
+    return [*messages, Message("user", joined(row, *parts))]
+
+
+def read_preference(row: common.Row, before: list[Message]) -> list[Message]:
+    """A preference pair teaches its chosen answer, which may repeat the conversation before it."""
+    chosen = read_field(row, "chosen", "assistant")
+    return chosen if chosen[:1] and chosen[0].role in ("system", "user") else before + chosen
+
+
+def read_chat(row: common.Row, answered: bool = True) -> Chat:
+    """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer."""
+    if joined(row, "corpus"):
+        return Chat([Message("corpus", row.text("corpus"))])
+    system = joined(row, "system", "system_prompt")
+    conversation = next((name for name in ("messages", "conversations", "conversation") if name in row), None)
+    if conversation:
+        system = system or joined(row, "instruction")
+        messages = read_list(row, conversation)
+    elif any(isinstance(row.get(name), list) for name in ("prompt", "completion", "chosen")):
+        messages = read_field(row, "prompt", "user") if "prompt" in row or "chosen" not in row else []
+        if "completion" in row or answered and "chosen" not in row:
+            messages += read_field(row, "completion", "assistant")
     elif "text" in row and not row.keys() & {*PROMPTS, *ANSWERS}:
-        return [("corpus", row.text("text"))]
+        return Chat([Message("corpus", row.text("text"))])
     else:
-        name = next((name for name in PROMPTS if name in row), PROMPTS[0])
-        row.text(name)  # it must be there, even if blank
-        with common.blame(f"{row.where}: 'history' should be a list of [prompt, response]"):
-            history = json.loads(row["history"] or "[]") if isinstance(row.get("history"), str) else row.get("history")
-            for pair in history or []:
-                turns += zip(("user", "assistant"), map(str.strip, pair), strict=True)
-        turns += [("user", optional(*dict.fromkeys([name, "question", "input", "context"])))]
-        turns += [("assistant", row.text(*ANSWERS))]
-    if (tools := row.get("tools", [])) not in ([], "[]", ""):
-        tools = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)
-        system = f"{system}\n\nTools: {tools}".strip()
-    return [("system", system)] * bool(system) + turns
+        messages = read_instruction(row)
+        if answered and "chosen" not in row:
+            reasoning = joined(row, *[name for name in REASONING_FIELDS if name in row][:1])
+            messages.append(Message("assistant", row.text(*ANSWERS), reasoning))
+    if "chosen" in row:
+        messages = read_preference(row, messages)
+    if system:
+        messages.insert(0, Message("system", system))
+    if not is_to_learn(row):
+        messages = [message._replace(learn=False) for message in messages]
+    tools = row.get("tools")
+    return Chat(messages, None if tools in ([], "[]", "") else tools)
+
+
+def as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def tools_as_text(chat: Chat) -> Chat:
+    if not chat.tools:
+        return chat
+    listed = f"Tools: {as_json(chat.tools)}"
+    first, *rest = chat.messages
+    if first.role == "system":
+        return Chat([first._replace(text=f"{first.text}\n\n{listed}".strip()), *rest])
+    return Chat([Message("system", listed), first, *rest])
+
+
+def read_turns(row: common.Row) -> Turns:
+    """A record as bare turns, for --masks marked: with no reasoning, no preferences and no marks."""
+    if any(name in row for name in ("messages", "conversations", "conversation", *ANSWERS)):
+        row.pop("chosen", None)
+    messages = tools_as_text(read_chat(row)).messages
+    return [(message.role, message.text + as_json(message.calls or "")) for message in messages]
+
+
+def reason_to_drop(chat: Chat) -> str | None:
+    unknown = [message.role for message in chat.messages if message.role not in KNOWN_ROLES]
+    answers = [message for message in chat.messages if message.role in ("assistant", "corpus")]
+    learned = [answer for answer in answers if answer.learn]
+    if unknown:
+        return f"with the unknown role {unknown[0]!r}"
+    if answers and not learned:
+        return "marked as not to be learned"
+    if not any(map(says_something, learned)):
+        return "with no answer, or a blank one"
+    return None
+
+
+def says_something(message: Message) -> bool:
+    return bool(message.text.strip() or message.calls)
+
+
+# ---- Data: templates and loss masks
+
+# Noncharacters, which Unicode keeps for a program's own use. An answer stands between OPEN and CLOSE, and a BREAK
+# inside a user's "</s>" keeps it from being read as one token.
+OPEN, CLOSE, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
+REASONING_FIELDS = ["reasoning_content", "reasoning", "thinking"]
+REFERENCE_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}"
+    "{{ '### ' + ('Human' if m.role == 'user' else m.role | title) + ':\\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+# Small chats that find out what a template can write.
+ASK, REPLY = Message("user", "q1q"), Message("assistant", "q2q")
+CALL = Message("assistant", "", calls=[dict(name="q3q", arguments=dict(q4q=1))])
+RESULT = Message("tool", "q5q")
+TOOL = dict(name="q3q", description="q6q", parameters=dict(type="object", properties={}, required=[]))
+
+
+class Style(NamedTuple):
+    """How a template wants its messages. What it has no form for is written into their text."""
+
+    parts: bool = False  # content is a list of typed parts
+    reasoning: bool = False  # in a field of its own
+    arguments: str = ""  # of a tool call: "dict" or "string", and empty if it has no form for calls
+    results: bool = False  # it has the role "tool"
+    tools: bool = False  # it lists the tools
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """The reasoning, from its field or from <think> tags, and the answer."""
+    inline = re.match(r"\s*<think>(.*?)</think>\s*(.*)", message.text, re.S)
+    if inline and not message.reasoning:
+        return inline[1].strip(), inline[2]
+    return message.reasoning, message.text
+
+
+def as_functions(items: Any) -> list[dict[str, Any]]:
+    """Tools or calls in the form that templates take, however the record wraps them."""
+    items = json.loads(items) if isinstance(items, str) else items
+    items = items if isinstance(items, list) else [items]
+    return [dict(type="function") | (item if "function" in item else dict(function=item)) for item in items]
+
+
+def has_words(text: str, rendered: str) -> bool:
+    """Templates may trim and escape a text, so look for its longest word."""
+    return max(re.findall(r"\w+", text), key=len, default="") in rendered
 
 
 class Template:
-    """Writes turns as text with the answers between OPEN and CLOSE, and tokenises the pieces between the marks.
+    """Writes a chat as text with the answers between OPEN and CLOSE, and tokenises the pieces between the marks.
 
-    So an answer never merges with its prompt, and a prompt has the same tokens in training and in generation.
+    An answer is what the template adds to its own generation prompt. With turns q1 a1 q2 a2 it is asked four times:
+
+        q1 <generate>             q1 a1           so a1 is the difference, up to the end token
+        q1 a1 q2 <generate>       q1 a1 q2 a2     and likewise a2
+
+    If it writes a1 otherwise once a later turn follows, as when it drops old reasoning, the two are separate examples.
     """
 
     def __init__(self, tokenizer: Any, kind: str) -> None:
@@ -418,86 +774,309 @@ class Template:
             raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end token, so answers couldn't end")
         if kind == "chat" and not tokenizer.chat_template:
             raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no chat template: leave out --template")
-        self.tokenizer, self.kind = tokenizer, kind
-        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self.special = "|".join(map(re.escape, sorted(added | {*tokenizer.all_special_tokens}, key=len, reverse=True)))
-        self.end = int(self.encode([self.render([("user", "a"), ("assistant", "b")])])[0].tokens[-1])
+        self.tokenizer = tokenizer
+        self.kind = kind
+        self.special = common.SpecialText(tokenizer).pattern.pattern
+        with common.blame(f"can't use the chat template of {tokenizer.name_or_path}"):
+            self.style = self.find_style()
+            self.trailer = self.find_trailer()
+            self.end = self.last_token(REPLY)
+            self.stops = [self.end, tokenizer.eos_token_id]
+            if self.style.arguments and self.last_token(CALL) not in self.stops:
+                self.stops.append(self.last_token(CALL))
+
+    def find_style(self) -> Style:
+        def writes(words: str, messages: list[Message], listed: Any = None, **style: Any) -> bool:
+            with suppress(Exception):  # a template may raise anything at a shape that it doesn't know
+                text = self.apply(Chat(messages, listed), Style(**style), thinking=style.get("reasoning"))
+                return all(word in text for word in words.split()) and "\\" + '"q4q' not in text
+            return False
+
+        found: dict[str, Any] = dict(parts=not writes("q1q q2q", [ASK, REPLY]))
+        found["reasoning"] = writes("q7q", [ASK, REPLY._replace(reasoning="q7q")], **found, reasoning=True)
+        found["tools"] = writes("q6q", [ASK, REPLY], [TOOL], **found, tools=True)
+        for form in ("dict", "string"):
+            if "arguments" not in found and writes("q3q q4q", [ASK, CALL], [TOOL], **found, arguments=form):
+                found["arguments"] = form
+        found["results"] = writes("q5q", [ASK, CALL, RESULT, REPLY], **found, results=True)
+        return Style(**found)
+
+    def find_trailer(self) -> str:
+        """What the template writes after any last turn's end token, which the model never has to write."""
+        backwards = [self.apply(Chat(messages), self.style)[::-1] for messages in ([ASK], [ASK, REPLY])]
+        ending = os.path.commonprefix(backwards)[::-1]
+        return "".join(re.split(self.special, ending, maxsplit=1)[1:])
+
+    def last_token(self, answer: Message) -> int:
+        (example,) = self.encode(self.write(Chat([ASK, answer])))
+        return int(example.tokens[-1])
+
+    def escape(self, value: Any) -> Any:
+        """Users' text stays text, at any depth."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = re.sub("[\ufdd0-\ufdd2]", "\ufffd", value)
+        return re.sub(self.special, lambda match: match[0][0] + BREAK + match[0][1:], text)
+
+    def styled(self, message: Message, style: Style) -> dict[str, Any]:
+        """A message as the template takes it."""
+        fields: dict[str, Any] = dict(role=message.role)
+        reasoning, text = split_reasoning(message) if message.role == "assistant" else ("", message.text)
+        if reasoning and style.reasoning:
+            fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
+        elif message.reasoning:
+            text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+        else:
+            text = message.text
+        if message.calls and style.arguments:
+            fields["tool_calls"] = [styled_call(call, style) for call in as_functions(message.calls)]
+        elif message.calls:
+            text += as_json(message.calls)
+        if message.role in ("tool", "ipython"):
+            fields |= dict(tool_call_id=CALL_ID) | (message.reply_to or {}) if style.results else dict(role="user")
+        fields["content"] = [dict(type="text", text=text)] if style.parts else text
+        return self.escape(fields)
+
+    def apply(self, chat: Chat, style: Style, generate: bool = False, thinking: bool | None = None) -> str:
+        """The template's own rendering."""
+        options: dict[str, Any] = dict(tokenize=False, add_generation_prompt=generate)
+        if self.kind == "reference":
+            options["chat_template"] = REFERENCE_TEMPLATE
+        if thinking is not None:
+            options |= dict(enable_thinking=thinking, thinking=thinking)
+        if chat.tools and style.tools:
+            options["tools"] = self.escape(as_functions(chat.tools))
+        else:
+            chat = tools_as_text(chat)
+        return self.tokenizer.apply_chat_template([self.styled(message, style) for message in chat.messages], **options)
+
+    def exchange(self, chat: Chat) -> tuple[str, str]:
+        """The generation prompt for the last message of a chat, and what the model must write after it."""
+        *earlier, last = chat.messages
+        before = chat._replace(messages=earlier)
+        reasoning, text = split_reasoning(last)
+        for thinking in (None, bool(reasoning)):  # the template's default, or the mode that this answer is in
+            prompt = self.apply(before, self.style, True, thinking)
+            whole = self.apply(chat, self.style, False, thinking)
+            if whole.startswith(prompt) and has_words(self.escape(reasoning), whole[len(prompt) :]):
+                answer = whole[len(prompt) :]
+                break
+        else:
+            prompt, answer = self.exchange_with_prefill(chat, reasoning)
+        called = [call["function"]["name"] for call in as_functions(last.calls or [])] if self.style.arguments else []
+        if not all(has_words(self.escape(part), answer) for part in [text, reasoning, *called]):
+            raise ValueError("it loses a part of an answer")
+        if earlier[-1].role == "user" and not has_words(self.escape(earlier[-1].text), prompt):
+            raise ValueError("it loses a user's turn")
+        answer = answer.removesuffix(self.trailer)
+        ended = re.fullmatch(rf"(.*(?:{self.special}))\s*", answer, re.S)
+        return prompt, ended[1] if ended else answer + self.tokenizer.eos_token
+
+    def exchange_with_prefill(self, chat: Chat, reasoning: str) -> tuple[str, str]:
+        """Some generation prompts begin the answer, as with <think>, in a way that no finished turn shows."""
+        earlier = chat.messages[:-1]
+        prompt = self.apply(chat._replace(messages=earlier), self.style, generate=True)
+        dummy = self.apply(chat._replace(messages=[*earlier, REPLY]), self.style)
+        heading = dummy[: dummy.rindex(REPLY.text)]
+        whole = self.apply(chat, self.style)
+        if not whole.startswith(heading):
+            raise ValueError("its finished turns don't go on from its generation prompt")
+        answer = whole[len(heading) :]
+        if prompt.rstrip().endswith("<think>"):
+            answer = f"{self.escape(reasoning)}\n</think>\n\n{answer.split('</think>')[-1].lstrip()}"
+        return prompt, answer
+
+    def write(self, chat: Chat, most: float = math.inf) -> list[str]:
+        """A marked text for each example that a chat gives. Turns that start past `most` characters are left out."""
+        if chat.messages[0].role == "corpus":
+            return [self.render([("corpus", chat.messages[0].text)])]
+        texts: list[str] = []
+        written = ""  # the last text, without its marks
+        for i, message in enumerate(chat.messages):
+            if i and message.role == "assistant" and message.learn and says_something(message):
+                prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
+                if not texts or not prompt.startswith(written):
+                    texts.append("")
+                    written = ""
+                texts[-1] += prompt[len(written) :] + OPEN + answer + CLOSE
+                written = prompt + answer
+                if len(written) > most:
+                    break
+        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
 
     def render(self, turns: Turns) -> str:
-        def escape(text: str) -> str:  # a BREAK inside a user's "</s>" keeps it from being read as one token
-            return re.sub(self.special, lambda m: m[0][0] + BREAK + m[0][1:], re.sub("[\ufdd0-\ufdd2]", "\ufffd", text))
-
-        bos, eos = self.tokenizer.bos_token or "", self.tokenizer.eos_token
-        marked = dict.fromkeys(["assistant", "corpus"], OPEN + "{}" + CLOSE)
-        turns = [(role, marked.get(role, "{}").format(escape(text))) for role, text in turns]
+        """For plain text and --masks marked: the marks go through the template, which may lose them."""
+        bos = self.tokenizer.bos_token or ""
+        eos = self.tokenizer.eos_token
+        messages = []
+        for role, text in turns:
+            text = self.escape(text)
+            messages.append(dict(role=role, content=OPEN + text + CLOSE if role in ("assistant", "corpus") else text))
         if turns and turns[0][0] == "corpus":
-            text = bos + turns[0][1]
-        elif self.kind == "chat":
-            messages = [dict(role=role, content=text) for role, text in turns]
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False)
+            text = bos + messages[0]["content"]
         else:
-            headed = [f"### {'Human' if role == 'user' else role.title()}:\n{text}" for role, text in turns]
-            text = bos + "".join(turn + (eos if turn.endswith(CLOSE) else "\n") for turn in headed)
+            template = REFERENCE_TEMPLATE if self.kind == "reference" else None
+            text = self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
         # An answer takes in the space before it and the end token after it, which is EOS if the template has none.
-        text = re.sub(rf"{CLOSE}(\s*(?:{self.special}))?", lambda m: (m[1] or eos) + CLOSE, text)
+        text = re.sub(rf"{CLOSE}(\s*(?:{self.special}))?", lambda match: (match[1] or eos) + CLOSE, text)
         return text.replace(" " + OPEN, OPEN + " ")
 
     def encode(self, texts: list[str]) -> list[Example]:
         """What follows the last answer is left out. No special token is added, so there is never a second BOS."""
-        parts = [re.split(f"[{OPEN}{CLOSE}]", text)[:-1] for text in texts]  # context, answer, context, answer...
-        pieces = [[(piece, i % 2 == 1) for i, part in enumerate(row) for piece in part.split(BREAK)] for row in parts]
-        flat = [piece for row in pieces for piece, _ in row] or [""]
-        encoded, examples = iter(self.tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"]), []
-        for row in pieces:
-            ids = [next(encoded) for _ in row]
-            scored = np.repeat(np.array([is_answer for _, is_answer in row], bool), list(map(len, ids)))
-            examples.append(Example(np.fromiter(itertools.chain(*ids), np.int32), scored))
+        rows = [marked_pieces(text) for text in texts]
+        flat = [piece for row in rows for piece, _ in row] or [""]
+        encoded = iter(self.tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"])
+        examples = []
+        for row in rows:
+            tokens, scored = [], []
+            for _, is_answer in row:
+                ids = next(encoded)
+                tokens += ids
+                scored += [is_answer] * len(ids)
+            examples.append(Example(np.array(tokens, np.int32), np.array(scored, bool)))
         return examples
 
+    def chat_prompts(self, chats: list[Chat]) -> list[np.ndarray]:
+        """The tokens from which the next assistant turn is generated."""
+        texts = [self.apply(chat, self.style, generate=True).removesuffix(" ") + OPEN for chat in chats]
+        return [example.tokens for example in self.encode(texts)]
+
     def prompts(self, messages: list[str]) -> list[np.ndarray]:
-        texts = [self.render([("user", message), ("assistant", "")]) for message in messages]
-        return [example.tokens[~example.scored] for example in self.encode(texts)]
+        return self.chat_prompts([Chat([Message("user", message)]) for message in messages])
+
+
+CALL_ID = "call00000"  # where a record has none. Mistral's templates want nine characters
+
+
+def styled_call(call: dict[str, Any], style: Style) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):  # as OpenAI's API gives them
+        arguments = json.loads(arguments)
+    function = call["function"] | dict(arguments=arguments if style.arguments == "dict" else as_json(arguments))
+    return dict(id=CALL_ID) | call | dict(function=function)
+
+
+def marked_pieces(text: str) -> list[tuple[str, bool]]:
+    """The pieces to tokenise one by one, each with whether it is scored."""
+    parts = re.split(f"[{OPEN}{CLOSE}]", text)[:-1]  # context, answer, context, answer...
+    return [(piece, i % 2 == 1) for i, part in enumerate(parts) for piece in part.split(BREAK)]
+
+
+def notices(chat: Chat, examples: int, template: Template) -> Iterator[str]:
+    """What became of a record, to be counted."""
+    if examples > 1:
+        yield "gave several examples, since the template rewrites earlier turns"
+    if any(message.calls for message in chat.messages) and not template.style.arguments:
+        yield "have tool calls written as JSON, since the template has no form for them"
+    if any(m.role == "assistant" and not (m.learn and says_something(m)) for m in chat.messages):
+        yield "have answers that are only context, being blank or marked as not to be learned"
+
+
+def write_record(
+    row: common.Row, template: Template, args: Args, special: common.SpecialText, counts: Any
+) -> list[str]:
+    """Its marked texts. `counts` gains what was dropped, and what else there is to say."""
+    if args.masks == "marked":
+        turns = [(role, common.clip(text, args.max_length)) for role, text in read_turns(row)]
+        special.count(*(text for _, text in turns))
+        return [template.render(turns)]
+    chat = read_chat(row)
+    reason = reason_to_drop(chat)
+    if reason:
+        counts["dropped", reason] += 1
+        return []
+    clip = functools.partial(common.clip, tokens=args.max_length)
+    messages = [
+        message._replace(text=clip(message.text), reasoning=clip(message.reasoning)) for message in chat.messages
+    ]
+    special.count(*(message.text for message in messages))
+    texts = template.write(chat._replace(messages=messages), most=64 * args.max_length)
+    counts.update(("noticed", notice) for notice in notices(chat, len(texts), template))
+    return texts or [""]  # an answer with nothing before it is counted as none
 
 
 def load_split(split: str, rows: list[common.Row], template: Template, args: Args) -> list[Example]:
     """Each rank tokenises a share, and all get the whole."""
-    done, cut = list[Example | None](), 0
-    mine, special = common.naming_columns(split, common.share(rows)), common.SpecialText(template.tokenizer)
+    done: list[list[Example]] = []  # for each record
+    counts: Counter[tuple[str, str]] = Counter({("dropped", "with no answer within --max_length"): 0})
+    mine = common.naming_columns(split, common.share(rows))
+    special = common.SpecialText(template.tokenizer)
     with common.together():
         for chunk in common.progress(common.chunks(common.share(rows), 256), "tokenising"):
-            texts = []
+            records = []
             for row in itertools.islice(mine, len(chunk)):
                 with common.blame(f"{row.where}: the chat template refuses this record"):
-                    turns = [(role, common.clip(text, args.max_length)) for role, text in read_turns(row)]
-                    special.count(*(text for _, text in turns))
-                    texts.append(template.render(turns))
-            for tokens, scored in template.encode(texts):
-                places = np.flatnonzero(scored[1 : args.max_length])
-                done.append(Example(tokens[: places[-1] + 2], scored[: places[-1] + 2]) if len(places) else None)
-                cut += len(places) > 0 and len(tokens) > args.max_length
-    next(mine, None)
+                    records.append(write_record(row, template, args, special, counts))
+            examples = iter(template.encode([text for texts in records for text in texts]))
+            for texts in records:
+                cut = [cut_example(next(examples), args.max_length, counts) for _ in texts]
+                done.append([example for example in cut if example])
+    next(mine, None)  # names the columns that were left out
     special.report(split)
-    kept, cut = [example for example in common.gather(done) if example], int(common.total(cut)[0])
-    dropped = f"{len(rows) - len(kept):,} with no answer within --max_length"
-    say(f"{split}: kept {len(kept):,}, truncated {cut:,} of them, dropped {dropped}")
+    kept = [example for examples in common.gather(done) for example in examples]
+    counts, *others = common.gather([counts])
+    for other in others:
+        counts.update(other)
+    dropped = ", ".join(f"{n:,} {reason}" for (kind, reason), n in counts.items() if kind == "dropped")
+    say(f"{split}: kept {len(kept):,}, truncated {counts['cut', '']:,} of them, dropped {dropped}")
+    for (kind, notice), n in counts.items():
+        if kind == "noticed":
+            say(f"{split}: {n:,} records {notice}")
     if not kept:
-        raise UserError(f"no {split} example has an answer within --max_length {args.max_length}: raise it")
+        raise UserError(f"no {split} example has an answer within --max_length {args.max_length}: dropped {dropped}")
     return kept
+
+
+def cut_example(example: Example, limit: int, counts: Counter[tuple[str, str]]) -> Example | None:
+    """Up to its last scored token within the limit."""
+    places = np.flatnonzero(example.scored[1:limit])
+    if not len(places):
+        counts["dropped", "with no answer within --max_length"] += 1
+        return None
+    if len(example.tokens) > limit:
+        counts["cut", ""] += 1
+    end = places[-1] + 2
+    return Example(example.tokens[:end], example.scored[:end])
+
+
+def show_example(example: Example, tokenizer: Any) -> None:
+    parts = []
+    for is_scored, pairs in itertools.groupby(zip(*example, strict=True), key=lambda pair: pair[1]):
+        text = tokenizer.decode([token for token, _ in pairs])
+        parts.append(f"⟦{text}⟧" if is_scored else text)
+    say("an example, with its scored part in ⟦ ⟧:\n" + "".join(parts))
 
 
 def load_data(args: Args, template: Template) -> Data:
     sources = common.find_splits(args) if args.data else demo_splits()
-    columns = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
-    rows = {split: list(common.read_rows(source, columns)) for split, source in sources.items()}
+    rows = {split: list(common.read_rows(source, COLUMNS)) for split, source in sources.items()}
     if "val" not in rows and "train" in rows:
         rows["train"], rows["val"] = common.hold_out(rows["train"], common.hold_out_seed(args))
-    rows |= {split: common.first_of(split, rows[split], args.eval_examples) for split in rows if split != "train"}
+    for split in sorted(rows.keys() - {"train"}, reverse=True):
+        rows[split] = common.first_of(split, rows[split], args.eval_examples)
     data = {split: load_split(split, part, template, args) for split, part in rows.items()}
-    tokens, scored = min(next(iter(data.values()))[:20], key=lambda example: len(example.tokens))
-    runs = [[*run] for _, run in itertools.groupby(range(len(tokens)), scored.__getitem__)]
-    parts = [("⟦{}⟧" if scored[run[0]] else "{}").format(template.tokenizer.decode(tokens[run])) for run in runs]
-    say("an example, with its scored part in ⟦ ⟧:\n" + "".join(parts))
+    first_few = next(iter(data.values()))[:20]
+    show_example(min(first_few, key=lambda example: len(example.tokens)), template.tokenizer)
     return data
+
+
+@torch.no_grad()
+def check_end_token(model: MoE, template: Template) -> None:
+    """Tokens that a base model never met keep like rows in its head, and a frozen head can't tell those apart."""
+    head = model.lm.get_output_embeddings().weight  # (V, d)
+    distances = torch.cat([(rows - head[template.end]).norm(dim=1) for rows in head.split(4096)])
+    nearest = distances.kthvalue(2).values  # after itself
+    if nearest < 0.05 * distances.median():
+        token = template.tokenizer.decode([template.end])
+        advice = "use the instruction-tuned model, or --template reference"
+        say(f"warning: {model.args.model} seems never to have learned {token}, so answers may not stop: {advice}")
+
+
+# ---- Data: batches
 
 
 def collate(examples: Sequence[Example], device: torch.device) -> Batch:
@@ -541,7 +1120,8 @@ def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
     for examples in common.progress(common.share(common.chunks(data, size)), "evaluating"):
         with common.autocast(args, device):
             part, _, routed = model(collate(examples, device))
-        loss, counts = loss + part, counts + routed
+        loss += part
+        counts += routed
     scored = sum(int(example.scored[1:].sum()) for example in data)
     return {f"{split}_loss": common.total(loss.item())[0] / scored} | load_summary(counts, f"{split}_")
 
@@ -566,7 +1146,8 @@ def final_results(model: MoE, template: Template, data: Data, known: dict[str, A
 def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[str]:
     """An answer to each prompt, in order, on every rank."""
     args, lm, tokenizer = model.args, model.eval().lm, template.tokenizer
-    size, stops = args.eval_batch_size or max(args.batch_size, 8), [template.end, tokenizer.eos_token_id]
+    size = args.eval_batch_size or max(args.batch_size, 8)
+    stops = template.stops
     by_length = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     options = dict(max_new_tokens=args.max_new_tokens, eos_token_id=stops, pad_token_id=stops[0], use_cache=True)
     sampling = dict(do_sample=True, temperature=args.temperature, top_p=args.top_p, top_k=0)
@@ -589,16 +1170,36 @@ def show_answers(model: MoE, template: Template, data: list[Example], title: str
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
 
 
+def read_questions(path: Path) -> list[Chat]:
+    """Lines of text, or records without their last answers. A blank line has no messages."""
+    if not path.is_file() or not common.holds_rows(path):
+        return [Chat([Message("user", line)]) for line in common.read_lines(path)]
+    chats = []
+    for row in common.read_rows(path, COLUMNS):
+        messages, tools = read_chat(row, answered=False)
+        messages = [message._replace(role="user") if message.role == "corpus" else message for message in messages]
+        if messages and messages[-1].role == "assistant":
+            messages.pop()
+        if not messages:
+            raise UserError(f"{row.where}: the record has no turn to answer")
+        chats.append(Chat(messages, tools))
+    return chats
+
+
 def generate_file(model: MoE, template: Template, args: Args) -> None:
-    lines = list(common.read_lines(args.generate))
+    chats = read_questions(Path(args.generate))
     room = getattr(model.lm.config, "max_position_embeddings", 2**31) - args.max_new_tokens
     if room < 1:
         raise UserError(f"--max_new_tokens {args.max_new_tokens} leaves the model no positions for a prompt: lower it")
-    prompts = template.prompts([line for line in lines if line.strip()])
-    say(f"{args.generate}: kept {len(prompts):,}, truncated {sum(len(p) > room for p in prompts):,} at the start")
-    answers = iter(generate(model, template, [prompt[-room:] for prompt in prompts]))
-    for line in lines if common.rank() == 0 else []:
-        print(json.dumps(dict(prompt=line, response=next(answers) if line.strip() else ""), ensure_ascii=False))
+    asked = [i for i, chat in enumerate(chats) if any(map(says_something, chat.messages))]
+    with common.blame(f"the chat template refuses a record of {args.generate}"):
+        prompts = template.chat_prompts([chats[i] for i in asked])
+    cut = sum(len(prompt) > room for prompt in prompts)
+    say(f"{args.generate}: kept {len(prompts):,}, truncated {cut:,} at the start")
+    answers = dict(zip(asked, generate(model, template, [prompt[-room:] for prompt in prompts]), strict=True))
+    if common.rank() == 0:
+        for i, chat in enumerate(chats):
+            print(json.dumps(dict(prompt=chat.messages[-1].text, response=answers.get(i, "")), ensure_ascii=False))
 
 
 # ---- Loading and export
@@ -629,12 +1230,6 @@ class AdapterExpertsForCausalLM({model}):
         super().__init__(config)
         attach_experts(self, Args(**config.adapter_experts))
 '''
-REFERENCE_TEMPLATE = (  # what Template writes, for apply_chat_template
-    "{{ bos_token or '' }}{% for m in messages %}"
-    "{{ '### ' + ('Human' if m.role == 'user' else m.role | title) + ':\\n' + m.content }}"
-    "{{ eos_token if m.role == 'assistant' else '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
 INPUTS = dict(
     reference="The start token if there is one, then `### Human:\\n{message}\\n### Assistant:\\n`.",
     chat="A chat, in the tokenizer's own template.",
@@ -676,8 +1271,7 @@ def unwrapped(model: MoE, template: Template, merge: bool) -> Any:
         for hook in experts.hooks:
             hook.remove()
         experts.attach(layer)
-    stops = [template.end, template.tokenizer.eos_token_id]
-    lm.generation_config.update(eos_token_id=stops, pad_token_id=stops[0])
+    lm.generation_config.update(eos_token_id=template.stops, pad_token_id=template.end)
     return lm.eval()
 
 
@@ -723,12 +1317,13 @@ def export_merged(model: MoE, template: Template, run: common.Run) -> None:
     args, tokenizer = model.args, template.tokenizer
     experts = {f"lm.base_model.model.experts.{name}": w for name, w in model.experts.state_dict().items()}
     lm = unwrapped(model, template, merge=True)
+    is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")
     if args.template == "reference":
         tokenizer.chat_template = REFERENCE_TEMPLATE
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
-                lm.save_pretrained(folder, save_original_format=not args.num_experts)
+                lm.save_pretrained(folder, save_original_format=is_stock_layout)
                 tokenizer.save_pretrained(folder)
                 if args.num_experts:
                     write_modeling_file(lm, args, folder)
@@ -763,19 +1358,28 @@ def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
 
 
 def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    betas = (0.9, args.adam_beta2 if args.adam_beta2 is not None else 0.99 if "lion" in args.optim else 0.999)
-    if name := OPTIMIZERS[args.optim]:
-        import bitsandbytes
+    beta2 = args.adam_beta2
+    if beta2 is None:
+        beta2 = 0.99 if "lion" in args.optim else 0.999
+    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, beta2), weight_decay=args.weight_decay)
+    name = OPTIMIZERS[args.optim]
+    if not name:
+        return torch.optim.AdamW(weights, **settings, fused=True)
+    import bitsandbytes
 
-        return getattr(bitsandbytes.optim, name)(weights, args.lr, betas=betas, weight_decay=args.weight_decay)
-    return torch.optim.AdamW(weights, args.lr, betas=betas, weight_decay=args.weight_decay, fused=True)
+    optimizer = getattr(bitsandbytes.optim, name)(weights, **settings)
+    optimizer.load_state_dict = functools.partial(optimizer.load_state_dict, move_to_device=False)  # see `repage`
+    return optimizer
 
 
 def repage(optimizer: Any) -> None:
-    """bitsandbytes loads its state as plain tensors. Put them into buffers that are paged if this device can."""
+    """A loaded state waits on the host. It goes to the device a tensor at a time, paged if this device can."""
     for weight, state in optimizer.state.items():
-        for name in state.keys() & {"state1", "state2"}:
-            state[name] = optimizer.get_state_buffer(weight, state[name].dtype).copy_(state[name])
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
+            elif isinstance(value, Tensor):
+                state[name] = value.to(weight.device)
 
 
 @common.entry_point()
@@ -786,6 +1390,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     run = common.Run(args, __file__)
     scaler = common.precision(args, device)
     template = Template(common.pretrained_tokenizer(args.model, args, cache_dir=args.cache_dir), args.template)
+    if template.tokenizer.chat_template and "template" not in common.origin(args).given:
+        say("warning: using the paper's ### Human form, though the tokenizer has its own: see --template chat")
     data = {} if args.generate or args.export else load_data(args, template)
     model = build_model(args, device, dequantise=bool(args.export))
     run.restore(model)
@@ -802,7 +1408,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         args.steps = math.ceil(args.epochs * len(data["train"]) / common.global_batch(args))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(weights, args)
-    run.start(model, optimizer, scaler, common.digest(*itertools.chain(*data["train"], *data["val"])))
+    shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
+    fingerprint = common.digest(*itertools.chain(*data["train"], *data["val"]))
+    run.start(model, optimizer, scaler, fingerprint, also=dict(shares=shares))
+    check_end_token(model, template)
     if run.step == 0:
         show_answers(model, template, data["val"], "before")
     elif OPTIMIZERS[args.optim]:
@@ -818,17 +1427,19 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
         (scored,) = common.total(sum(len(batch.targets) for batch in batches))
-        objective, loss, balance, counts = (torch.zeros((), device=device) for _ in range(4))
+        loss = torch.zeros((), device=device)
+        balance = torch.zeros((), device=device)
+        counts = torch.zeros_like(shares)
         for micro, batch in enumerate(batches):
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    entropy, imbalance, routed = ddp(batch)
+                    entropy, imbalance, routed = ddp(batch, shares if args.balance == "update" else None)
                     part = (entropy + args.balance_coef * imbalance) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            objective += part.detach()
             loss += entropy.detach() / scored
-            balance, counts = balance + imbalance.detach() / scored, counts + routed
+            balance += imbalance.detach() / scored
+            counts += routed
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -836,13 +1447,15 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
         if finite:
             scaler.step(optimizer)
+            all_counts = common.summed(counts)
+            shares.copy_(all_counts / all_counts.sum(1, keepdim=True))
         scaler.update()
         optimizer.zero_grad()
         run.count(scored, finite)
 
         if run.due(args.log_every):
-            terms = dict(zip(("objective", "balance"), common.total(objective.item(), balance.item()), strict=True))
-            run.log_training(loss, lr, grad_norm, **terms, **load_summary(counts))
+            objective, mean_balance = common.total((loss + args.balance_coef * balance).item(), balance.item())
+            run.log_training(loss, lr, grad_norm, objective=objective, balance=mean_balance, **load_summary(counts))
         if run.due(args.eval_every):
             run.log_validation(*validate(model, data))
         stop = common.interrupted()

@@ -38,9 +38,11 @@ DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_ev
 DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
-TINY = dict(input_size=76, num_mem_tokens=4, overlap=8, key_width=16, memory_lr_scale=1.0, recompute=False)
-TINY |= dict(steps=3000, story_warmup=0.5, curriculum=[2, 3, 4, 6, 8, 12, 16], vary_n_segments=True, batch_size=32)
-TINY |= dict(optimizer="muon", lr=3e-3, warmup=50, weight_decay=0.01)
+TINY: dict[str, Any] = dict(
+    input_size=108, num_mem_tokens=4, overlap=8, key_width=16, memory_lr_scale=1.0, recompute=False
+)
+TINY |= dict(steps=3000, story_warmup=0.5, curriculum=[1, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
+TINY |= dict(optimizer="muon", lr=3e-3, schedule="warmup_stable_decay", warmup=50, weight_decay=0.01)
 TINY |= dict(log_every=100, eval_examples=100, eval_batch_size=25)
 MEMORIES = ["paper", "gated", "associative"]
 PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
@@ -65,6 +67,7 @@ def build_parser() -> common.Parser:
     flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
     flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
     flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
+    flag.fixed("--frozen_dtype", **common.FROZEN_DTYPE)
     flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
     flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
     flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
@@ -168,7 +171,8 @@ class RMT(nn.Module):
 
         # The memory tokens start out at the scale of the embeddings whose place they take.
         with torch.no_grad():
-            embeddings = self.embed(torch.arange(lm.get_input_embeddings().num_embeddings))  # (V, d)
+            V = lm.get_input_embeddings().num_embeddings
+            embeddings = self.embed(torch.arange(V)).float()  # (V, d)
         d = embeddings.shape[1]
         first = torch.randn(args.num_mem_tokens, d) * embeddings.std()
         self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # (M, d)
@@ -194,7 +198,7 @@ class RMT(nn.Module):
             return learned[:, :0], learned  # it is read inside the layers
         return memory, memory
 
-    def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor]) -> Tensor:
+    def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
         """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
         if self.kind == "paper":
             return written.clone()  # a view would keep all of the hidden states alive
@@ -203,12 +207,13 @@ class RMT(nn.Module):
             normalised = F.layer_norm(written.float(), written.shape[-1:])
             return self.memory + self.gate * normalised
         matrices = []
+        association: Any
         for i, association in enumerate(self.associations):
-            matrices.append(association.write(memory[:, i], layer_outputs[i]))
+            matrices.append(association.write(memory[:, i], layer_outputs[i], noise))
         return torch.stack(matrices, dim=1)
 
     def segment(
-        self, memory: Tensor, text: Tensor, targets: Tensor, write: bool, scored: Tensor | None = None
+        self, memory: Tensor, text: Tensor, targets: Tensor, write: bool, scored: Tensor | None = None, noise: float = 0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses.
 
@@ -232,7 +237,7 @@ class RMT(nn.Module):
                     hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
                 loss = wrong = x.new_zeros(())
         if write:
-            memory = self.next_memory(memory, hidden[:, end:], [h[:, end:] for h in layer_outputs])
+            memory = self.next_memory(memory, hidden[:, end:], [h[:, end:] for h in layer_outputs], noise)
         return memory, loss, wrong
 
     def forward(
@@ -252,17 +257,18 @@ class RMT(nn.Module):
         first = self.first_memory(len(tokens))
         if memory is None:
             memory = first
-        loss = 0 * sum(weight.sum() for weight in self.memory_weights())  # DDP wants a gradient even behind a cut
+        sums = [weight.sum() for weight in self.memory_weights()]
+        loss = 0 * torch.stack(sums).sum()  # DDP wants a gradient even behind a cut
         wrong = tokens.new_zeros(len(tokens))
 
         for step in plan(self, tokens, history, carry, spans):
             if step.cut:
                 memory = memory.detach()
-            if step.start and noise:
+            if step.start and noise and self.kind != "associative":
                 memory = add_noise(memory, noise)
             if step.fresh is not None:  # these windows begin here
                 memory = torch.where(step.fresh, first, memory)
-            memory, step_loss, step_wrong = run_step(self, memory, step)  # calls self.segment
+            memory, step_loss, step_wrong = run_step(self, memory, step, noise)  # calls self.segment
             loss = loss + step_loss
             wrong = wrong + step_wrong
         return memory, loss, wrong
@@ -313,12 +319,15 @@ class Association(nn.Module):
             values, _ = self.look_up(state, queries)
         return h + values.to(h.dtype)
 
-    def write(self, state: Tensor, m: Tensor) -> Tensor:
+    def write(self, state: Tensor, m: Tensor, noise: float = 0.0) -> Tensor:
         """`m` is the layer's (B, M, d) output at the memory tokens."""
         with torch.autocast(m.device.type, enabled=False):
             m = m.float()
             keys = self.phi(self.key(m))  # (B, M, 6k)
-            beta = self.strength(m).sigmoid()  # (B, M, 1)
+            strength = self.strength(m)  # (B, M, 1)
+            if noise:  # push it to write, so that it learns to refuse firmly: a faint write adds up over a book
+                strength = strength + noise * torch.rand_like(strength[:, :1])
+            beta = strength.sigmoid()
             old, seen = self.look_up(state, keys)
             change = beta * (self.value(m) - old)  # the new value replaces the old
 
@@ -403,9 +412,9 @@ def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarra
         yield Step(start, text, wanted, scored, fresh, write, cut=start in cuts, graph=start >= graph_from)
 
 
-def run_step(model: RMT, memory: Tensor, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+def run_step(model: RMT, memory: Tensor, step: Step, noise: float) -> tuple[Tensor, Tensor, Tensor]:
     """`model.segment`, with no graph where none is needed, and run again in the backward pass under --recompute."""
-    inputs = memory, step.text, step.targets, step.write, step.scored
+    inputs = memory, step.text, step.targets, step.write, step.scored, noise
     with torch.set_grad_enabled(torch.is_grad_enabled() and step.graph):
         if model.args.recompute and model.training:
             return checkpoint(model.segment, *inputs, use_reentrant=False)
@@ -509,8 +518,8 @@ def settle_model_flags(args: Args, typed: set[str]) -> None:
         args.num_mem_tokens = args.overlap = 0
     if args.k2 == 0:
         raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
-    if is_associative(args) and (args.memory_noise or args.compile):
-        raise UserError("--memory associative takes neither --memory_noise nor --compile: pass 0 and False")
+    if is_associative(args) and args.compile:
+        raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
     if args.memory_lr_scale is None:
         args.memory_lr_scale = 20.0 if args.memory == "gated" else 1.0
     if args.question and not args.generate:
@@ -576,7 +585,8 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     if args.input_size * longest > (limit := getattr(config, "max_position_embeddings", math.inf)):
         raise UserError(f"{longest} x --input_size {args.input_size} is beyond the model's {limit} positions")
     if args.model:
-        lm = common.pretrained(AutoModelForCausalLM, args.model, args, config=config)
+        load_backbone = common.frozen if args.freeze_model_weights or args.use_lora else common.pretrained
+        lm = load_backbone(AutoModelForCausalLM, args.model, args, config=config)
     else:
         with common.blame(f"--model_cfg {args.model_cfg} is no causal LM"):
             lm = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
@@ -595,6 +605,10 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
         if config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
             lora.target_modules = "all-linear"
         peft.inject_adapter_in_model(lora, lm)
+        for weight in lm.parameters():
+            if weight.requires_grad:  # it was made in the backbone's dtype
+                weight.data = weight.data.float()
+        common.keep_lora_inputs(lm)
     if args.use_adapter:
         layers = [layer for layer in lm.modules() if hasattr(layer, "mlp")]
         layers = layers or [layer for layer in lm.modules() if hasattr(layer, "fc2")]
@@ -1177,6 +1191,10 @@ class Reader:
     @torch.no_grad()
     def read(self, tokens: Tensor) -> Tensor:
         """Take (1, T) more tokens, and return the (V,) logits for the one after them."""
+        with common.autocast(self.model.args, tokens.device):
+            return self.advance(tokens)
+
+    def advance(self, tokens: Tensor) -> Tensor:
         model, size = self.model, self.model.segment_length
         self.tokens = torch.cat([self.tokens, tokens], dim=1)
         if model.args.sliding_window:
@@ -1193,8 +1211,8 @@ class Reader:
             x = torch.cat([before, model.embed(self.tokens)], dim=1)
         else:
             x = model.embed(tokens)
-        with associating(model, self.memory):
-            out = model.lm(inputs_embeds=x, cache=self.cache, use_cache=True, logits_to_keep=1)
+        with associating(model, self.memory), head_at(model.lm, slice(-1, None), None):
+            out = model.lm(inputs_embeds=x, cache=self.cache, use_cache=True)
         self.cache = out.cache
         return out.logits[0, -1]
 
@@ -1306,15 +1324,25 @@ def build_optimizer(weights: Any, args: Args) -> torch.optim.Optimizer:
     return torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
 
 
+def memory_noise(args: Args, step: int) -> float:
+    """First learn, then harden."""
+    warmup = int(args.story_warmup * args.steps)
+    done = (step - warmup) / max(args.steps - warmup, 1)
+    return args.memory_noise * float(np.interp(done, [0.2, 0.6], [0, 1]))
+
+
 def weight_groups(model: RMT, weights: list[nn.Parameter]) -> list[dict[str, Any]]:
-    """The memory's weights may have a rate of their own, and Muon takes the matrices of the backbone's layers."""
+    """The memory's weights may have a rate of their own, and Muon takes the matrices inside the layers."""
     args = model.args
     groups: list[dict[str, Any]] = []
+    taken: set[nn.Parameter] = set()
     if args.memory_lr_scale != 1 and len(model.memory):
         groups.append(dict(params=model.memory_weights(), scale=args.memory_lr_scale))
+        taken |= set(model.memory_weights())
     if args.optimizer == "muon":
-        groups.append(dict(params=common.layer_matrices(decoder_layers(model.lm)), muon=True))
-    taken = {weight for group in groups for weight in group["params"]}
+        matrices = common.layer_matrices([*decoder_layers(model.lm), *model.associations])
+        groups.append(dict(params=[w for w in matrices if len(w) > 1 and w not in taken], muon=True))
+        taken |= set(groups[-1]["params"])
     groups.append(dict(params=[weight for weight in weights if weight not in taken]))
     return [group for group in groups if group["params"]]
 
@@ -1352,7 +1380,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("scale", 1)
-        noise = args.memory_noise * np.interp(step / args.steps, [0.2, 0.6], [0, 1])  # first learn, then harden
+        noise = memory_noise(args, step)
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
@@ -1362,7 +1390,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    part = ddp(tokens, windows.history, noise=float(noise), spans=windows.spans)[1] / scored
+                    part = ddp(tokens, windows.history, noise=noise, spans=windows.spans)[1] / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
         batches = fetch(data["train"], args, step + 1, device)  # while the device works

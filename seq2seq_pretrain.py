@@ -17,6 +17,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,10 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 
 # ---- Flags
 
+# The defaults of the built-in sizes, which start from nothing.
+SCRATCH = dict(optim="muon", average=0.1, max_tokens=2048, steps=2000, warmup=0.05, weight_decay=0.1, eval_every=500)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, lr=1.5e-3, dropout=0.0, log_every=50, eval_every=200)
+DEMO |= dict(optim="muon", average=0.1)
 # Encoder layers, decoder layers, width, feed-forward width.
 SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
 PLUMBING = "--criterion --num-workers --world-size".split()
@@ -53,9 +57,11 @@ def build_parser() -> common.Parser:
     flag.free("--data", "-d", type=place, help="folder of splits, file or Hub id; left out, the demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
     flag.fixed("--suffixes", "-s", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
+    flag.fixed("--languages", nargs="*", was=[], help="a multilingual model's two codes; left out, --suffixes")
     flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
     flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
     flag.fixed("--max_length", "--max-length", type=common.number(int, 8), default=512, help="each side is shorter")
+    flag.fixed("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
     flag.fixed("--length_ratio", "--length-ratio", type=RATIO, help="drop pairs more lopsided than this")
     flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
     flag.fixed("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
@@ -65,7 +71,8 @@ def build_parser() -> common.Parser:
     flag.free("--steps", "--num-training-steps", type=COUNT, default=4000, help="optimizer updates")
     flag.fixed("--max_tokens", "--max-tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
     flag.free("--grad_accum", "--iter-per-update", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optim", type=str.lower, choices=["adam"], default="adam", help="fused, with betas 0.9 and 0.98")
+    flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
+    flag.fixed("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
     flag.fixed("--lr", "-lr", "--learning-rate", type=REAL, help="peak learning rate; left out, it suits the model")
     flag.fixed("--schedule", "--scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
     flag.fixed("--warmup", "--num-warmup-steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
@@ -82,6 +89,8 @@ def build_parser() -> common.Parser:
     flag.free("--eval_every", type=WHOLE, default=1000, help="likewise")
     flag.free("--save_every", "--update-per-save", type=WHOLE, default=1000, help="likewise")
     flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.fixed("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
+    flag.fixed("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
     flag.free("--patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
     flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
     flag.fixed("--init_from", type=place, help="start from another run's weights")
@@ -98,6 +107,7 @@ def build_parser() -> common.Parser:
     flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
+    parser.preset = lambda args: {} if args.model or args.config else SCRATCH
     parser.ignore(PLUMBING)
     return parser
 
@@ -110,12 +120,31 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if args.length_ratio == math.inf:
         args.length_ratio = None
     if args.lr is None:
-        args.lr = 1e-4 if args.model else 7e-4 if args.config else 0.25 / SIZES[args.size][2]
+        args.lr = usual_rate(args)
+    if "temperature" in typed and args.generate:
+        say("warning: --temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
+    if args.languages and len(args.languages) != 2:
+        raise UserError("--languages takes the source's code and the target's")
+    if args.best_by == "bleu" and common.trains(args) and not (args.bleu_examples and has_sacrebleu()):
+        raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
     if not 0 < args.noise_density <= 0.5:
         raise UserError("--noise_density should be above 0 and at most 0.5")
     if args.do_sample and "num_beams" not in typed:
         args.num_beams = 1
     return args
+
+
+def usual_rate(args: Args) -> float:
+    if args.model:
+        return 1e-4
+    if args.config:
+        return 7e-4
+    width = SIZES[args.size][2]
+    return (0.8 if args.optim == "muon" else 0.25) / width
+
+
+def has_sacrebleu() -> bool:
+    return importlib.util.find_spec("sacrebleu") is not None
 
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
@@ -132,28 +161,29 @@ class Batch(NamedTuple):
 class Seq2Seq(nn.Module):
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
-        self.lm, self.args = lm, args
+        self.lm = lm
+        self.args = args
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over the real target tokens."""
-
-        def keep_scored(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0].flatten(0, 1).index_select(0, batch.scored)
-
-        # A hook, because calling the head ourselves would miss T5's rescaling and BART's bias.
         # The decoder needs no mask: its padding is on the right, where no real token looks.
-        with self.lm.get_output_embeddings().register_forward_pre_hook(keep_scored):
+        with head_at(self.lm, batch.scored):
             out = self.lm(batch.source, attention_mask=batch.mask, decoder_input_ids=batch.shifted, use_cache=False)
         logits = out.logits.float()  # (N, V)
         if self.args.temperature != 1:
             logits = logits * self.args.temperature
         smoothing = self.args.label_smoothing if self.training else 0.0
-        return F.cross_entropy(logits, batch.targets, label_smoothing=smoothing, reduction="sum")
+        return SmoothedCrossEntropy.apply(logits, batch.targets, smoothing)
 
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-        config = self.lm.config
-        (source, mask), (target, real) = (common.pad(side, config.pad_token_id) for side in zip(*pairs, strict=True))
-        shifted = np.insert(target[:, :-1], 0, config.decoder_start_token_id, axis=1)
+        pad = self.lm.config.pad_token_id
+        sources, targets = zip(*pairs, strict=True)
+        source, mask = common.pad(sources, pad)  # (B, S)
+        target, real = common.pad(targets, pad)  # (B, T)
+
+        # Teacher forcing: to predict a token, the decoder is given the true one before it.
+        start = self.lm.config.decoder_start_token_id
+        shifted = np.insert(target[:, :-1], 0, start, axis=1)
         arrays = source, mask, shifted, np.flatnonzero(real), target[real]
         return Batch(*(common.to_device(array, self.lm.device) for array in arrays))
 
@@ -162,22 +192,32 @@ class TokenBatches:
     """Groups pairs, known by their (source, target) lengths, so that rows x (S + T) stays within the budget."""
 
     def __init__(self, lengths: np.ndarray, max_tokens: int, seed: int) -> None:
-        source, target = lengths.T
-        # By target length, then by source length going up and down in turn, so that neighbours are always alike.
-        self.keys = (target << 32) + np.where(target % 2, source, -source)
-        self.seed, self.ends = seed, [0]
-        rows = widest = 0
-        for i, (s, t) in enumerate(zip(*lengths[self.keys.argsort()].T.tolist(), strict=True)):
-            rows, widest = rows + 1, max(widest, s)
-            if rows > 1 and rows * (widest + t) > max_tokens:
-                self.ends.append(i)
-                rows, widest = 1, s
-        self.ends.append(len(lengths))
+        self.seed = seed
         self.sorted = functools.lru_cache(2)(self.sort)
+
+        # By target length, then by source length going up and down in turn, so that neighbours are always alike.
+        source, target = lengths.T
+        zigzag = np.where(target % 2, source, -source)
+        self.keys = (target << 32) + zigzag
+        order = self.keys.argsort()
+
+        # Walk along that order, and end a batch where one more pair would break the budget.
+        self.ends = [0]
+        rows = 0
+        widest = 0
+        for i, (S, T) in enumerate(lengths[order].tolist()):
+            rows += 1
+            widest = max(widest, S)
+            if rows > 1 and rows * (widest + T) > max_tokens:
+                self.ends.append(i)
+                rows = 1
+                widest = S
+        self.ends.append(len(lengths))
 
     def sort(self, epoch: int) -> np.ndarray:
         """Pairs of equal lengths change places each epoch: the batches keep their shapes and get new members."""
-        shuffled = np.random.default_rng([self.seed, epoch, 1]).permutation(len(self.keys))
+        rng = np.random.default_rng([self.seed, epoch, 1])
+        shuffled = rng.permutation(len(self.keys))
         return shuffled[self.keys[shuffled].argsort(kind="stable")]
 
     def __len__(self) -> int:
@@ -185,25 +225,99 @@ class TokenBatches:
 
     def __getitem__(self, position: int) -> np.ndarray:
         """The members of the batch at this place in an endless run of shuffled epochs."""
+        epoch = position // len(self)
         (i,) = common.order(len(self), self.seed, position, 1)
-        return self.sorted(position // len(self))[self.ends[i] : self.ends[i + 1]]
+        return self.sorted(epoch)[self.ends[i] : self.ends[i + 1]]
 
 
 def noise_counts(length: int, args: Args) -> tuple[int, int]:
     """How many tokens of a text are hidden, and in how many spans."""
     hidden = max(round(length * args.noise_density), 1)
-    return hidden, max(round(hidden / args.mean_span), 1)
+    spans = max(round(hidden / args.mean_span), 1)
+    return hidden, spans
 
 
 def corrupt(tokens: np.ndarray, sentinels: np.ndarray, rng: np.random.Generator, args: Args) -> list[np.ndarray]:
-    """`a b c d e f` becomes the source `a <0> d e <1>` and the target `<0> b c <1> f`."""
-    hidden, spans = noise_counts(len(tokens), args)
-    # Where each span begins among the hidden tokens, and where it goes among the kept ones. No two touch.
-    begins = np.sort(np.append(1 + rng.choice(hidden - 1, spans - 1, replace=False), 0))
-    slots = np.sort(rng.choice(len(tokens) - hidden + 1, spans, replace=False))
-    places = np.arange(hidden) + np.repeat(slots, np.diff(begins, append=hidden))
-    source = np.insert(np.delete(tokens, places), slots, sentinels[:spans])
-    return [source, np.insert(tokens[places], begins, sentinels[:spans])]
+    """`a b c d e f` becomes the source `a <0> d e <1>` and the target `<0> b c <1> f`. The comments follow that."""
+    hidden, spans = noise_counts(len(tokens), args)  # 3 tokens in 2 spans
+    kept = len(tokens) - hidden
+
+    # Where each span begins among the hidden tokens.
+    cuts = 1 + rng.choice(hidden - 1, spans - 1, replace=False)
+    begins = np.sort(np.append(cuts, 0))  # 0 2
+    sizes = np.diff(begins, append=hidden)  # 2 1
+
+    # How many kept tokens stand before it. No two spans draw the same number, so none touch.
+    slots = np.sort(rng.choice(kept + 1, spans, replace=False))  # 1 3
+    places = np.arange(hidden) + np.repeat(slots, sizes)  # 1 2 5
+
+    marks = sentinels[:spans]
+    source = np.insert(np.delete(tokens, places), slots, marks)
+    target = np.insert(tokens[places], begins, marks)
+    return [source, target]
+
+
+class Average:
+    """A running mean of the weights, which smooths out the noise of single updates. Its horizon grows with the run."""
+
+    def __init__(self, weights: list[nn.Parameter], share: float) -> None:
+        self.share = share
+        self.weights = weights if share else []
+        self.means = [weight.detach().clone() for weight in self.weights]
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        horizon = max(self.share * step, 1)  # in updates
+        for mean, weight in zip(self.means, self.weights, strict=True):
+            mean.lerp_(weight, 1 / horizon)
+
+    @contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        own = [weight.data for weight in self.weights]
+        for weight, mean in zip(self.weights, self.means, strict=True):
+            weight.data = mean
+        yield
+        for weight, data in zip(self.weights, own, strict=True):
+            weight.data = data
+
+
+# ---- Speed tricks, and building the model. A first reading can skip these.
+
+# What a pretrained model's generation config may ask for, which suits its own task and not a new one.
+DECODING_HABITS = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size repetition_penalty"
+
+
+@contextmanager
+def head_at(lm: Any, scored: Tensor) -> Iterator[None]:
+    """No logits on padding. A hook, because calling the head ourselves would miss T5's rescaling and BART's bias."""
+
+    def select(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].flatten(0, 1).index_select(0, scored)
+
+    head = lm.get_output_embeddings()
+    with head.register_forward_pre_hook(select):
+        yield
+
+
+class SmoothedCrossEntropy(torch.autograd.Function):
+    """F.cross_entropy with label_smoothing and reduction="sum", in half as many passes over the (N, V) logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        log_probs = logits.log_softmax(-1)
+        ctx.kept = log_probs, targets, smoothing
+        loss = (1 - smoothing) * F.nll_loss(log_probs, targets, reduction="sum")
+        return loss - smoothing * log_probs.mean(-1).sum() if smoothing else loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Any) -> Any:
+        """The gradient is the probabilities less the smoothed targets, and takes the place of `log_probs`."""
+        log_probs, targets, smoothing = ctx.kept
+        del ctx.kept
+        N, V = log_probs.shape
+        gradient = log_probs.exp_()
+        gradient.scatter_add_(1, targets[:, None], gradient.new_full((N, 1), smoothing - 1))
+        return torch.addcmul(-scale * smoothing / V, gradient, scale, out=gradient), None, None
 
 
 def build_config(args: Args, extra: dict[str, Any]) -> Any:
@@ -252,15 +366,45 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
         extra["config"] = config.to_json_string()
     if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
         raise UserError(f"the tokenizer has {len(tokenizer)} tokens, more than the model: is --tokenizer its own?")
-    decoding = dict(num_beams=args.num_beams, length_penalty=args.length_penalty if args.num_beams > 1 else 1.0)
-    decoding |= dict(max_new_tokens=length_cap(args.max_length, config, args), max_length=None)
-    lm.generation_config.update(decoder_start_token_id=config.decoder_start_token_id, **decoding)
+    if args.languages != []:
+        config.decoder_start_token_id = lm.config.decoder_start_token_id = decoder_start(lm, tokenizer)
+    set_decoding(lm, tokenizer, args)
     return Seq2Seq(lm, args)
+
+
+def decoder_start(lm: Any, tokenizer: Any) -> int:
+    """As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS."""
+    if not hasattr(lm, "prepare_decoder_input_ids_from_labels"):
+        return lm.config.decoder_start_token_id
+    labels = torch.tensor(encode_targets(tokenizer, [("a", "a")]))
+    return int(lm.prepare_decoder_input_ids_from_labels(labels=labels)[0, 0])
+
+
+def set_decoding(lm: Any, tokenizer: Any, args: Args) -> None:
+    """In the generation config, so that the export decodes as we do."""
+    settings = lm.generation_config
+    habits = [name for name in DECODING_HABITS.split() if getattr(settings, name, None) not in (None, 0, 1)]
+    if habits:
+        say("not using the model's own decoding settings: " + ", ".join(f"{n} {getattr(settings, n)}" for n in habits))
+    settings.update(
+        **dict.fromkeys(habits),
+        decoder_start_token_id=lm.config.decoder_start_token_id,
+        num_beams=args.num_beams,
+        length_penalty=args.length_penalty if args.num_beams > 1 else 1.0,
+        max_new_tokens=length_cap(args.max_length, lm.config, args),
+        max_length=None,
+    )
+    if is_multilingual(tokenizer, args):
+        first = encode_targets(tokenizer, [("a", "a")])[0][0]
+        if first == language_tokens(tokenizer)[tokenizer.tgt_lang]:
+            settings.forced_bos_token_id = first
 
 
 # ---- Data
 
+SPECIALS = dict(bos_token="<s>", pad_token="<pad>", eos_token="</s>", unk_token="<unk>")  # CTranslate2 needs this order
 SENTINELS = [f"<extra_id_{i}>" for i in range(100)]
+LANGUAGE_CODE = r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"  # NLLB's and mBART's
 COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]  # tried without --suffixes
 GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
 ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
@@ -370,8 +514,9 @@ def train_bpe(source: tuple[Any, ...], args: Args) -> Iterator[bytes]:
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     bpe.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
-    bpe.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    specials, alphabet = ["<pad>", "</s>", *SENTINELS], pre_tokenizers.ByteLevel.alphabet()
+    specials = [*SPECIALS.values(), *SENTINELS]
+    bpe.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", specials.index("</s>"))])
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=args.vocab_size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
@@ -380,22 +525,65 @@ def train_bpe(source: tuple[Any, ...], args: Args) -> Iterator[bytes]:
     yield bpe.to_str().encode()
 
 
+def is_multilingual(tokenizer: Any, args: Args) -> bool:
+    return hasattr(tokenizer, "set_tgt_lang_special_tokens") and args.languages != []
+
+
+def language_tokens(tokenizer: Any) -> dict[str, int]:
+    if hasattr(tokenizer, "lang_token_to_id"):  # M2M100
+        return tokenizer.lang_code_to_id
+    return {token: i for token, i in tokenizer.get_vocab().items() if re.fullmatch(LANGUAGE_CODE, token)}
+
+
+def set_languages(tokenizer: Any, args: Args) -> None:
+    """NLLB, M2M100 and mBART mark each side with its language, and take both for English unless told."""
+    codes = sorted(language_tokens(tokenizer))
+    names = args.languages or args.suffixes or [tokenizer.src_lang, tokenizer.tgt_lang]
+    found = [[code for code in codes if name in (code, code.split("_")[0])] for name in names]  # de is de_DE
+    if any(len(matches) != 1 for matches in found):
+        advice = f"name them with --languages SRC TGT, among {common.listing(codes, 12)}"
+        raise UserError(f"{args.tokenizer or args.model} needs the code of each side's language: {advice}")
+    (tokenizer.src_lang,), (tokenizer.tgt_lang,) = found
+    tokenizer.init_kwargs |= dict(src_lang=tokenizer.src_lang, tgt_lang=tokenizer.tgt_lang)  # for the export
+    say(f"translating from {tokenizer.src_lang} to {tokenizer.tgt_lang}")
+
+
+def load_tokenizer(name: str, args: Args) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return common.pretrained_tokenizer(name, args, split_special_tokens=True)
+    except UserError:
+        if not importlib.util.find_spec("sentencepiece"):
+            with common.blame(f"can't load the tokenizer of {name} {common.advice_on(name)}"):
+                family = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code).model_type
+            if family in ("marian", "m2m_100"):
+                raise UserError(f"the tokenizer of {name} needs `pip install sentencepiece`") from None
+        raise
+
+
 def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
     if args.tokenizer or args.model:
-        tokenizer = common.pretrained_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
+        tokenizer = load_tokenizer(args.tokenizer or args.model, args)
         if tokenizer.eos_token_id is None:
             raise UserError(f"the tokenizer of {args.tokenizer or args.model} has no end token: name another")
+        if is_multilingual(tokenizer, args):
+            set_languages(tokenizer, args)
+        elif args.languages:
+            raise UserError("--languages is for NLLB, M2M100 and mBART; Marian takes its >>code<< as --source_prefix")
         return tokenizer
     if "tokenizer" not in extra:
         source = find_sources(args)["train"]
         kinds = [common.holds_rows(side) for side in source]
-        name = common.digest(*source, kinds, args.suffixes, args.vocab_size) + ".json"
+        name = common.digest(*source, kinds, args.suffixes, args.vocab_size, SPECIALS) + ".json"
         extra["tokenizer"] = cached(name, train_bpe(source, args), args).read_text(encoding="utf-8")
     bpe = Tokenizer.from_str(extra["tokenizer"])
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token="<pad>", eos_token="</s>", split_special_tokens=True)
+    added = [token.content for token in bpe.get_added_tokens_decoder().values()]
+    specials = {role: token for role, token in SPECIALS.items() if token in added}  # earlier runs have only two
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, **specials, split_special_tokens=True)
 
 
 def encode_source(source: tuple[Any, ...], tokenizer: Any, args: Args) -> Iterator[bytes]:
@@ -421,23 +609,40 @@ def encode_targets(tokenizer: Any, pairs: Sequence[tuple[str, ...]]) -> list[lis
     return [ids if tokenizer.eos_token_id in ids else [*ids, tokenizer.eos_token_id] for ids in rows]
 
 
+def shorten(ids: Any, limit: int, tail: int) -> Any:
+    """The last tokens stay: they are the end token and, in mBART-25, the language's code."""
+    return ids if len(ids) <= limit else np.concatenate([ids[: limit - tail], ids[-tail:]])
+
+
+def tail_length(tokenizer: Any) -> int:
+    (ids,) = encode_targets(tokenizer, [("a", "a")])
+    return len(ids) - ids.index(tokenizer.eos_token_id)
+
+
 class Pairs:
     """Pairs in a run of tokens. `starts` and `lengths` are (n, 2), for the source and the target."""
 
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, args: Args) -> None:
-        self.tokens, self.starts, self.lengths = tokens, starts, lengths
-        self.batches = TokenBatches(lengths, args.max_tokens, args.seed)
+    def __init__(self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, args: Args, tail: int = 1) -> None:
+        self.tokens = tokens
+        self.starts = starts
+        self.stored = lengths
+        self.lengths = lengths.clip(max=args.max_length)
+        self.tail = tail
+        self.batches = TokenBatches(self.lengths, args.max_tokens, args.seed)
         self.texts: list[tuple[str, ...]] = []  # raw, where there is something to translate
+        self.sources: list[list[int]] = []  # and their tokens
 
     def get(self, i: int, rng: np.random.Generator) -> Any:
-        return [self.tokens[start : start + n] for start, n in zip(self.starts[i], self.lengths[i], strict=True)]
+        sides = zip(self.starts[i], self.stored[i], self.lengths[i], strict=True)
+        return [shorten(self.tokens[start : start + stored], length, self.tail) for start, stored, length in sides]
 
 
 class Spans(Pairs):
     """Plain text in chunks, each corrupted afresh when it is read."""
 
     def __init__(self, tokens: np.ndarray, tokenizer: Any, args: Args) -> None:
-        self.args, self.end = args, tokenizer.eos_token_id
+        self.args = args
+        self.end = tokenizer.eos_token_id
         self.size = max(min(args.max_length - 2, args.max_tokens // 2), 1)
         vocabulary = tokenizer.get_vocab()
         self.sentinels = np.array([vocabulary[name] for name in SENTINELS if name in vocabulary])
@@ -454,78 +659,127 @@ class Spans(Pairs):
         return [np.append(side, self.end) for side in corrupt(chunk, self.sentinels, rng, self.args)]
 
 
-def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args) -> tuple[Pairs, set[int]]:
+def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args, tail: int = 1) -> tuple[Pairs, set[int]]:
     """The pairs that pass the filters, and the numbers of those held out."""
     ends = np.flatnonzero(tokens < 0)
-    lengths = np.diff(ends, prepend=-1).reshape(-1, 2) - 1
-    held = common.hold_out(list(range(len(lengths))), common.hold_out_seed(args))[1] if hold_out else []
-    longer, shorter, keep = lengths.max(1), lengths.min(1), np.ones(len(lengths), bool)
+    stored = np.diff(ends, prepend=-1).reshape(-1, 2) - 1  # (n, 2)
+    source, target = stored.T
+    held = common.hold_out(list(range(len(stored))), common.hold_out_seed(args))[1] if hold_out else []
+    is_long = (target if args.truncate_sources else stored.max(1)) >= args.max_length
     reasons = {
-        "held out": np.isin(np.arange(len(lengths)), held),
-        "with an empty side": shorter == 0,
-        "not under --max_length": longer >= args.max_length,
-        "over --length_ratio": longer > (args.length_ratio or args.max_length) * shorter,
-        "over --max_tokens": longer + shorter > args.max_tokens,
+        "held out": np.isin(np.arange(len(stored)), held),
+        "with an empty side": stored.min(1) == 0,
+        "not under --max_length": is_long,
+        "over --length_ratio": stored.max(1) > (args.length_ratio or 2**31) * stored.min(1),
+        "over --max_tokens": source.clip(max=args.max_length) + target > args.max_tokens,
     }
+    keep = np.ones(len(stored), bool)
     dropped = []
     for reason, hit in reasons.items():
         dropped.append(f"{(keep & hit).sum():,} {reason}")
         keep &= ~hit
-    say(f"train: kept {keep.sum():,} pairs, truncated 0, dropped {', '.join(dropped)}")
+    cut = (keep & (source > args.max_length)).sum()
+    say(f"train: kept {keep.sum():,} pairs, truncated {cut:,}, dropped {', '.join(dropped)}")
+    if (is_long & (target < args.max_length)).any():
+        say("--truncate_sources would keep the pairs whose source alone is too long")
     if not keep.any():
         raise UserError(f"no training pair is left in {args.data}: see the counts above")
-    return Pairs(tokens, (ends.reshape(-1, 2) - lengths)[keep], lengths[keep], args), set(held)
+    starts = ends.reshape(-1, 2) - stored
+    return Pairs(tokens, starts[keep], stored[keep], args, tail), set(held)
 
 
 def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args: Args) -> Pairs:
     """Every line stays. One that is too long is cut for the model, but its reference is not."""
     sources = encode_sources(split, [source for source, _ in texts], tokenizer, args)
     clipped = [(source, common.clip(target, args.max_length)) for source, target in texts]
-    targets = [common.truncate(ids, args.max_length) for ids in encode_targets(tokenizer, clipped)]
+    targets = encode_targets(tokenizer, clipped)
+    cut = sum(len(ids) > args.max_length for ids in targets)
+    if cut:
+        say(f"{split}: truncated {cut:,} targets for the loss; the other scores use them whole")
+    tail = tail_length(tokenizer)
+    targets = [list(shorten(ids, args.max_length, tail)) for ids in targets]
     sides = list(zip(sources, targets, strict=True))
     lengths = np.array([[len(source), len(target)] for source, target in sides])
+    starts = lengths.cumsum().reshape(-1, 2) - lengths
+    counted = np.array([any(pair) for pair in texts])
+    if not counted.all():
+        say(f"{split}: {(~counted).sum():,} lines are blank on both sides, and count in no score")
     tokens = np.concatenate([source + target for source, target in sides])
-    pairs = Pairs(tokens, lengths.cumsum().reshape(-1, 2) - lengths, lengths, args)
+    pairs = Pairs(tokens, starts[counted], lengths[counted], args)
     pairs.texts = texts
+    pairs.sources = sources
     return pairs
 
 
 def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args) -> list[list[int]]:
     rows = common.encode(tokenizer, [args.source_prefix + common.clip(line, args.max_length) for line in lines])
-    say(f"{name}: kept {len(rows):,} lines, truncated {sum(len(ids) > args.max_length for ids in rows):,}, dropped 0")
-    return [common.truncate(ids, args.max_length) or [tokenizer.eos_token_id] for ids in rows]
+    cut = sum(len(ids) > args.max_length for ids in rows)
+    say(f"{name}: kept {len(rows):,} lines, truncated {cut:,}, dropped 0")
+    tail = tail_length(tokenizer)
+    return [list(shorten(ids, args.max_length, tail)) or [tokenizer.eos_token_id] for ids in rows]
+
+
+def count_unknown(split: str, pairs: Pairs, tokenizer: Any) -> None:
+    """What a tokenizer lacks becomes <unk>, which can be neither read nor written."""
+    places = np.flatnonzero(pairs.tokens == tokenizer.unk_token_id)
+    for side, starts, lengths in zip(("sources", "targets"), pairs.starts.T, pairs.stored.T, strict=True):
+        counts = places.searchsorted(starts + lengths) - places.searchsorted(starts)
+        if counts.any():
+            where = f"{np.count_nonzero(counts):,} of {len(counts):,} {side}"
+            say(f"warning: {split}: {where} have characters that the tokenizer lacks, {counts.sum():,} <unk> in all")
+
+
+def tokenised(source: tuple[Any, ...], tokenizer: Any, args: Args) -> np.ndarray:
+    languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
+    settings = [args.suffixes, languages, args.source_prefix, max(args.max_length, 2048)]  # where common.clip cuts
+    tokens = common.cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
+    if not len(tokens):
+        raise UserError(f"{source[0]} is empty")
+    return tokens
+
+
+def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
+    if args.best_by == "bleu":
+        raise UserError("--best_by bleu needs pairs of texts, and this is plain text")
+    tokens = {split: tokenised(source, tokenizer, args) for split, source in sources.items()}
+    if "val" not in tokens and "train" in tokens:
+        text = tokens["train"]
+        cut = len(text) - min(len(text) // 20 + 1, 100_000)
+        tokens |= dict(train=text[:cut], val=text[cut:])
+    for split, text in tokens.items():
+        say(f"{split}: kept {len(text):,} tokens of plain text for span corruption, dropped 0")
+        if not len(text):
+            raise UserError(f"{args.data} has too little text to train on")
+        unknown = np.count_nonzero(text == tokenizer.unk_token_id)
+        if unknown:
+            say(f"warning: {split}: {unknown:,} of them are <unk>, for characters that the tokenizer lacks")
+    return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
+
+
+def load_pairs(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
+    data = {}
+    texts = {split: list(read_texts(source, args)) for split, source in sources.items() if split != "train"}
+    if "train" in sources:
+        tokens = tokenised(sources["train"], tokenizer, args)
+        data["train"], held = training_pairs(tokens, "val" not in sources, args, tail_length(tokenizer))
+        if held:
+            texts["val"] = [pair for i, pair in enumerate(read_texts(sources["train"], args)) if i in held]
+    for split, pairs in texts.items():
+        if not any(map(any, pairs)):
+            raise UserError(f"{sources.get(split, [args.data])[0]} is empty: fill it or remove it")
+        data[split] = scoring_pairs(split, pairs, tokenizer, args)
+    for split in data:
+        count_unknown(split, data[split], tokenizer)
+    return data
 
 
 def load_data(args: Args, tokenizer: Any) -> dict[str, Pairs]:
-    def tokenised(source: tuple[Any, ...]) -> np.ndarray:
-        settings = [args.suffixes, args.source_prefix, max(args.max_length, 2048)]  # where common.clip cuts
-        tokens = common.cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
-        if not len(tokens):
-            raise UserError(f"{source[0]} is empty")
-        return tokens
-
-    sources, data = find_sources(args), dict[str, Pairs]()
-    sides = {len(first) for source in sources.values() for first in itertools.islice(read_texts(source, args), 1)}
+    sources = find_sources(args)
+    firsts = [next(read_texts(source, args), None) for source in sources.values()]
+    sides = {len(first) for first in firsts if first}
     if len(sides) > 1:
         raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
-    if sides != {2}:
-        tokens = {split: tokenised(source) for split, source in sources.items()}
-        if "val" not in tokens and "train" in tokens:
-            cut = len(tokens["train"]) - min(len(tokens["train"]) // 20 + 1, 100_000)
-            tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
-        for split, text in tokens.items():
-            say(f"{split}: kept {len(text):,} tokens of plain text for span corruption, dropped 0")
-            if not len(text):
-                raise UserError(f"{args.data} has too little text to train on")
-        return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
-    texts = {split: list(read_texts(source, args)) for split, source in sources.items() if split != "train"}
-    if "train" in sources:
-        data["train"], held = training_pairs(tokenised(sources["train"]), "val" not in sources, args)
-        if held:
-            texts["val"] = [pair for i, pair in enumerate(read_texts(sources["train"], args)) if i in held]
-    if empty := [split for split in texts if not texts[split]]:
-        raise UserError(f"{sources[empty[0]][0]} is empty: fill it or remove it")
-    return data | {split: scoring_pairs(split, pairs, tokenizer, args) for split, pairs in texts.items()}
+    return (load_pairs if sides == {2} else load_spans)(sources, tokenizer, args)
 
 
 def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
@@ -553,9 +807,30 @@ def evaluate(model: Seq2Seq, data: Pairs) -> float:
     return common.total(loss.item())[0] / int(data.lengths[:, 1].sum())
 
 
-def validate(model: Seq2Seq, data: dict[str, Pairs]) -> tuple[dict[str, float], float]:
-    loss = evaluate(model, data["val"])
-    return dict(val_loss=loss), -loss
+def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> tuple[dict[str, float], float]:
+    """Given a tokenizer, with greedy BLEU on a sample that is spread evenly over the lines."""
+    args, pairs = model.args, data["val"]
+    metrics = dict(val_loss=evaluate(model, pairs))
+    if tokenizer and pairs.texts and args.bleu_examples and has_sacrebleu():
+        stride = math.ceil(len(pairs.texts) / args.bleu_examples)
+        lines, references = map(list, zip(*pairs.texts[::stride], strict=True))
+        outputs = translate(model, tokenizer, lines, pairs.sources[::stride], greedy=True)
+        metrics["val_bleu"] = bleu_for(references).corpus_score(outputs, [references]).score
+    if args.best_by == "bleu":
+        return metrics, metrics["val_bleu"] - 1e-6 * metrics["val_loss"]  # the loss settles a tie
+    return metrics, -metrics["val_loss"]
+
+
+def bleu_for(references: list[str]) -> Any:
+    """With the tokeniser that the references' script needs: the usual one splits only at spaces and punctuation."""
+    from sacrebleu import BLEU
+
+    text = "".join(references)
+    han = len(re.findall("[\u4e00-\u9fff]", text))
+    others = len(re.findall("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]", text))  # kana, Thai and its like
+    if 5 * (han + others) <= len(text):
+        return BLEU()
+    return BLEU(tokenize="char" if 10 * others > han else "zh")
 
 
 def length_cap(source_length: int, config: Any, args: Args) -> int:
@@ -571,11 +846,17 @@ def end_at(caps: Tensor, eos: int, tokens: Tensor, scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def translate(model: Seq2Seq, tokenizer: Any, lines: list[str], sources: Sequence[Any]) -> list[str]:
+def translate(
+    model: Seq2Seq, tokenizer: Any, lines: list[str], sources: Sequence[Any], greedy: bool = False
+) -> list[str]:
     """One line out for each line in, in order, on every rank. `sources` are the lines' tokens."""
     args, lm = model.args, model.eval().lm
     by_length = sorted((i for i, line in enumerate(lines) if line), key=lambda i: -len(sources[i]))
-    sampling = dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
+    options: dict[str, Any] = dict(do_sample=False)
+    if greedy:
+        options |= dict(num_beams=1, length_penalty=1.0)
+    elif args.do_sample:
+        options = dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
     done: list[tuple[int, str]] = []
     for rows in common.progress(common.share(common.chunks(by_length, args.eval_batch_size)), "translating"):
         caps = np.array([length_cap(len(sources[i]), lm.config, args) for i in rows])
@@ -588,35 +869,46 @@ def translate(model: Seq2Seq, tokenizer: Any, lines: list[str], sources: Sequenc
                 attention_mask=common.to_device(mask, lm.device),
                 logits_processor=[end],
                 max_new_tokens=int(caps.max()) + 1,
-                **sampling if args.do_sample else {},
+                **options,
             )
         done += zip(rows, tokenizer.batch_decode(out, skip_special_tokens=True), strict=True)
     outputs = dict(common.gather(done))
     return [" ".join(outputs.get(i, "").splitlines()).strip() for i in range(len(lines))]
 
 
+def text_scores(outputs: list[str], references: list[str], out: Path) -> dict[str, float]:
+    counted = [
+        (output, reference) for output, reference in zip(outputs, references, strict=True) if output or reference
+    ]
+    scores = dict(exact_match=100 * sum(output == reference for output, reference in counted) / max(len(counted), 1))
+    if not has_sacrebleu():
+        say("for BLEU and chrF, `pip install sacrebleu` and run again with --eval_only")
+        return scores
+    from sacrebleu import CHRF
+
+    metrics = dict(bleu=bleu_for(references), chrf=CHRF())
+    for name, metric in metrics.items():
+        scores[name] = metric.corpus_score(outputs, [references]).score
+    signatures = "\n".join(f"{name} {metric.get_signature()}" for name, metric in metrics.items())
+    common.write(out / "signatures.txt", signatures + "\n")
+    say(signatures)
+    return scores
+
+
 def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dict[str, float]:
-    out, results = Path(model.args.out), dict[str, float]()
-    for split, pairs in [(split, data[split]) for split in ("val", "test") if split in data]:
+    out = Path(model.args.out)
+    results: dict[str, float] = {}
+    for split in [split for split in ("val", "test") if split in data]:
+        pairs = data[split]
         scores = dict(loss=evaluate(model, pairs))
         if pairs.texts:
             lines, references = map(list, zip(*pairs.texts, strict=True))
-            tokens = [pairs.tokens[s : s + n] for s, n in zip(pairs.starts[:, 0], pairs.lengths[:, 0], strict=True)]
-            outputs = translate(model, tokenizer, lines, tokens)
+            outputs = translate(model, tokenizer, lines, pairs.sources)
             common.write(out / f"{split}_predictions.txt", "".join(line + "\n" for line in outputs))
-            for line, output in list(zip(lines, outputs, strict=True))[: 3 * (split == "val")]:
-                say(f"    {line[:200]}\n -> {output[:200]}")
-            scores["exact_match"] = 100 * sum(map(str.__eq__, outputs, references)) / len(outputs)
-            if importlib.util.find_spec("sacrebleu"):
-                from sacrebleu import BLEU, CHRF
-
-                metrics = dict(bleu=BLEU(), chrf=CHRF())
-                scores |= {name: metric.corpus_score(outputs, [references]).score for name, metric in metrics.items()}
-                signatures = "\n".join(f"{name} {metric.get_signature()}" for name, metric in metrics.items())
-                common.write(out / "signatures.txt", signatures + "\n")
-                say(signatures)
-            else:
-                say("for BLEU and chrF, `pip install sacrebleu` and run again with --eval_only")
+            if split == "val":
+                for line, output in zip(lines[:3], outputs, strict=False):
+                    say(f"    {line[:200]}\n -> {output[:200]}")
+            scores |= text_scores(outputs, references, out)
         say(f"{split}: " + ", ".join(f"{name} {value:.2f}" for name, value in scores.items()))
         results |= {f"{split}_{name}": value for name, value in scores.items()}
     return results
@@ -678,6 +970,17 @@ def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> None:
 # ---- Training
 
 
+def build_optimizer(lm: Any, weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    """Muon takes the matrices inside the layers. Embeddings, biases and norms are Adam's."""
+    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay)
+    if args.optim == "adam":
+        return torch.optim.AdamW(weights, **settings, fused=True)
+    matrices = common.layer_matrices(module for module in lm.modules() if isinstance(module, nn.ModuleList))
+    taken = dict.fromkeys(matrices)  # lists inside lists name some twice
+    rest = [weight for weight in weights if weight not in taken]
+    return common.Muon([dict(params=list(taken), muon=True), dict(params=rest)], **settings)
+
+
 @common.entry_point()
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
@@ -700,8 +1003,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         return run.report(final_results(model, tokenizer, data))
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
-    run.start(model, optimizer, scaler, common.digest(data["train"].tokens, data["val"].tokens))
+    optimizer = build_optimizer(model.lm, weights, args)
+    average = Average(weights, args.average)
+    fingerprint = common.digest(data["train"].tokens, data["val"].tokens)
+    run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
     drops_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
     ddp = common.distribute(model, args, find_unused_parameters=drops_layers)
 
@@ -729,6 +1034,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
         if finite:
             scaler.step(optimizer)
+            average.update(step)
         scaler.update()
         optimizer.zero_grad()
         run.count(scored, finite)
@@ -736,7 +1042,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
         if run.due(args.eval_every):
-            run.log_validation(*validate(model, data))
+            with average.in_place_of_weights():  # so best.pt has the average too
+                run.log_validation(*validate(model, data, tokenizer))
         stop = common.interrupted()
         if run.save_due() or stop:
             run.save()

@@ -1,18 +1,24 @@
 """Draws pictures from run folders. Needs matplotlib.
 
 python docs/plot.py curves out/a out/b     # losses and scores in ./curves.png, and a table of what differs
-python docs/plot.py recall out/key
+python docs/plot.py recall out/qa1 out/qa1-gated
 python docs/plot.py load out/balanced out/unbalanced
+python docs/plot.py experts out/example out/update maths.jsonl code.jsonl chat.jsonl
 """
 
+import itertools
 import json
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 
 def flags(run: Path) -> dict:
@@ -55,17 +61,64 @@ def curves(*runs: Path) -> None:
     compare(runs)
 
 
-def recall(run: Path) -> None:
-    args, scores = flags(run), results(run)
-    size, trained = args["input_size"] - 2 * args["num_mem_tokens"], args["max_n_segments"]
+def recall(*runs: Path) -> None:
+    """Accuracy against length, of the test split if there is one."""
+    import rmt_lm
+
     _, axes = plt.subplots(figsize=(7, 3), layout="constrained")
-    for key, label in dict(val_accuracy="with memory", val_accuracy_no_memory="memory reset at each segment").items():
-        matches = [match for name in scores if (match := re.fullmatch(rf"{key}(?:_at_(\d+))?", name))]
-        points = sorted((int(match[1] or trained) * size, scores[match[0]]) for match in matches)
-        axes.semilogx(*zip(*points, strict=True), "o-", label=label)
-    axes.axvline(trained * size, color="gray", linestyle=":", label="longest text in training")
-    axes.set(xlabel="length of the text (tokens)", ylabel="keys recalled (%)", ylim=(-5, 105))
-    axes.legend(loc="center right", frameon=False)
+
+    def draw(run: Path, ending: str, label: str, style: str) -> int:
+        args, scores = flags(run), results(run)
+        size = rmt_lm.segment_length(Namespace(**dict(memory="paper", overlap=0) | args))
+        key = ("test" if "test_accuracy" in scores else "val") + "_accuracy" + ending
+        matches = filter(None, (re.fullmatch(rf"{key}(?:_at_(\d+))?", name) for name in scores))
+        points = sorted((int(match[1] or args["max_n_segments"]) * size, scores[match[0]]) for match in matches)
+        axes.semilogx(*zip(*points, strict=True), style, label=label)
+        return size * args["max_n_segments"]
+
+    for run in runs:
+        draw(run, "", f"{flags(run).get('memory', 'paper')} memory, seed {flags(run)['seed']}", "o-")
+    trained = draw(runs[0], "_no_memory", "memory reset at each segment", "k.--")
+    axes.axvline(trained, color="gray", linestyle=":", label="longest text in training")
+    axes.set(xlabel="length of the text (tokens)", ylabel="right answers (%)", ylim=(-5, 105))
+    axes.legend(loc="center right", frameon=False, fontsize=8)
+
+
+def experts(*paths: Path) -> None:
+    """For each run and each file of records, the load that the file puts on each expert."""
+    import common
+    import moe_sft
+
+    runs = [path for path in paths if path.is_dir()]
+    files = [path for path in paths if path.is_file()]
+    figure, rows = plt.subplots(
+        len(runs), len(files), figsize=(9, 4), sharex=True, sharey=True, layout="constrained", squeeze=False
+    )
+    for run, panels in zip(runs, rows, strict=True):
+        lm, tokenizer = moe_sft.load(run)
+        args = Namespace(**dict(masks="marked", balance="example") | flags(run) | dict(dtype="fp32"))
+        model, template = moe_sft.MoE(lm, args), moe_sft.Template(tokenizer, args.template)
+        moe_sft.enable_packing(model)
+        loads = []
+        for file, axes in zip(files, panels, strict=True):
+            data = moe_sft.load_split(file.stem, list(common.read_rows(file)), template, args)
+            loads.append(np.array(moe_sft.evaluate(model, data, "val")["val_expert_load"]).T)  # (E, layers)
+            image = show_load(axes, loads[-1])
+            axes.set(title=f"{file.stem}, --balance {args.balance}")
+        panels[0].set(ylabel="expert")
+        apart = np.mean([abs(a - b).sum(0).mean() / 2 for a, b in itertools.combinations(loads, 2)])
+        print(f"{run}: {apart:.1%} of the routing choices differ between two of the files")
+    figure.supxlabel("layer", fontsize=10)
+    explain_load(figure, image, rows)
+
+
+def show_load(axes: Any, shares: np.ndarray) -> Any:
+    return axes.imshow(np.log2((shares * len(shares)).clip(1 / 4)), cmap="RdBu_r", vmin=-2, vmax=2, aspect="auto")
+
+
+def explain_load(figure: Any, image: Any, panels: Any) -> None:
+    bar = figure.colorbar(image, ax=panels, label="load on held-out text, in even shares")
+    bar.set_ticks(range(-2, 3), labels=["≤ 1/4", "1/2", "1", "2", "4"])
 
 
 def load(*runs: Path) -> None:
@@ -73,20 +126,19 @@ def load(*runs: Path) -> None:
     for run, (axes,) in zip(runs, panels, strict=True):
         rows = metrics(run)
         shares = np.array([row["val_expert_load"] for row in rows if "val_expert_load" in row][-1]).T
-        image = axes.imshow(np.log2((shares * len(shares)).clip(1 / 4)), cmap="RdBu_r", vmin=-2, vmax=2, aspect="auto")
+        image = show_load(axes, shares)
         axes.set(title=f"--balance_coef {flags(run)['balance_coef']:g}", ylabel="expert")
     axes.set(xlabel="layer")
-    bar = figure.colorbar(image, ax=panels, label="load on held-out text, in even shares")
-    bar.set_ticks(range(-2, 3), labels=["≤ 1/4", "1/2", "1", "2", "4"])
+    explain_load(figure, image, panels)
 
 
 if __name__ == "__main__":
-    pictures: dict[str, Callable] = dict(curves=curves, recall=recall, load=load)
+    pictures: dict[str, Callable] = dict(curves=curves, recall=recall, load=load, experts=experts)
     if len(sys.argv) < 3 or sys.argv[1] not in pictures:
         sys.exit(__doc__)
     name, *folders = sys.argv[1:]
     for folder in folders:
-        if not Path(folder, "metrics.jsonl").exists():
+        if not Path(folder, "metrics.jsonl").exists() and not (name == "experts" and Path(folder).is_file()):
             sys.exit(f"error: {folder} is no run folder: it has no metrics.jsonl")
     pictures[name](*map(Path, folders))
     picture = Path("curves.png") if name == "curves" else Path(__file__).with_name(f"{name}.png")

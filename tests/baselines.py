@@ -132,7 +132,10 @@ class RMT(Case):
     def flags(self, options):
         length = "--curriculum 1 20 20 --steps 3" if self.weigh else "--max_n_segments 4"
         size = 16 if self.size == "gpu" else 2
-        return [f"--input_size 128 --num_mem_tokens 8 --batch_size {size} {length} --cache_dir", self.folder]
+        return [
+            f"--memory paper --input_size 128 --num_mem_tokens 8 --batch_size {size} {length} --cache_dir",
+            self.folder,
+        ]
 
     def load(self):
         self.sides = dict(
@@ -382,7 +385,8 @@ class Prompt(Case):
         )
 
     def flags(self, options):
-        return [f"--datasets rte --batch_size {dict(gpu=64, cpu=16, tiny=2)[self.size]}"]
+        papers = "-el 100 --prompt_init uniform --classes written --wording plain --dropout 0.1"  # on every side
+        return [papers, f"--datasets rte --batch_size {dict(gpu=64, cpu=16, tiny=2)[self.size]}"]
 
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)

@@ -18,7 +18,7 @@ VARIANTS = dict(
     rmt_lm="--curriculum 3 --vary_n_segments --k2 2 --memory_noise 0 --use_lora --use_adapter --recompute",
     seq2seq_pretrain="--grad_accum 2 --schedule inverse_sqrt",
     moe_sft="--bits 4 --optim paged_adamw_8bit --adapter_dim 32 --recompute",
-    prompt_t5_ddp="--dec_prompt_tokens 2 --grad_accum 2",
+    prompt_t5_ddp="--dec_prompt_tokens 2 --grad_accum 2 --prompt_init text",
 )
 
 

@@ -24,7 +24,7 @@ def test_wrong_paths_and_values(script, lab, tmp_path):
     (tmp_path / "bare" / "config.json").write_text(open(lab.command(script, tmp_path)[1] + "/config.json").read())
     cases = [
         (["--data", tmp_path / "nowhere"], "nowhere: no such file"),
-        (["--data", tmp_path / "empty.txt"], "empty"),
+        (["--data", tmp_path / "empty.txt"], "empty.txt (is empty|has 0 tokens)"),
         (["--val_data", tmp_path / "nowhere"], "nowhere"),
         (["--model", tmp_path / "nowhere"], "nowhere"),
         (["--model", tmp_path / "bare"], "bare"),

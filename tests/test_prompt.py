@@ -198,7 +198,7 @@ def test_the_published_launch_line(lab, tmp_path):
         tiny.checkpoint(tmp_path / "run")["step"] == 2 and tiny.results(tmp_path / "run")["val_accuracy_majority"] == 50
     )
     first = json.loads((tmp_path / "run" / "val_predictions.jsonl").read_text().splitlines()[0])
-    assert (first["input"], first["gold"]) == ("rte sentence1: red sentence2: dog", ["entailment"])
+    assert (first["input"], first["gold"]) == ("rte hypothesis: dog premise: red", ["entailment"])
 
 
 def test_scale_lr(monkeypatch):
@@ -216,7 +216,7 @@ def test_pretrained_t5_knows_sentiment_without_a_prompt(hub, name, tmp_path):
     tiny.main(SCRIPT, *flags, "--model", hub(name), "--out", tmp_path / "run")
     results = tiny.results(tmp_path / "run")
     assert math.isfinite(results["val_loss"]) and results["val_loss"] < 15
-    assert results["val_accuracy_untrained"] == 100 or "flan" in name
+    assert results["val_accuracy_untrained"] == 100
     (tmp_path / "own.csv").write_text("text,label\n" + "a,好\nb,坏\n" * 3)
     with pytest.raises(SystemExit, match="can't write the label"):
         tiny.main(SCRIPT, "--model", name, "--data", tmp_path / "own.csv", "--out", tmp_path / "own")

@@ -85,7 +85,7 @@ DOWNLOADS = [  # the same rows as the benchmarks ship them
 
 
 def load(lab, *flags):
-    args, extra = dpt.parse_args(tiny.split(["--model", lab.model("t5"), *flags])), {}
+    args, extra = dpt.parse_args(tiny.split(["--wording plain --model", lab.model("t5"), *flags])), {}
     return dpt.load_data(args, dpt.common.pretrained_tokenizer(args.model, args), extra)
 
 

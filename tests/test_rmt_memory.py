@@ -1,6 +1,7 @@
 """The gated and associative memories against versions written from their formulas."""
 
 import math
+from pydoc_data.topics import topics
 
 import pytest
 import tiny
@@ -149,11 +150,11 @@ def test_muon_is_torchs_muon_beside_adamw():
 @pytest.mark.hub
 @pytest.mark.parametrize("kind", ["gated", "associative"])
 def test_an_untrained_memory_leaves_a_pretrained_model_its_perplexity(hub, kind):
-    text = (tiny.ROOT / "docs" / "clusters.md").read_text()
-    flags = dict(gated="--input_size 68", associative="--input_size 66")[kind]
+    text = " ".join(topics["objects"].split())
+    flags = dict(gated="--input_size 128", associative="--input_size 126")[kind]
     args = rmt_lm.parse_args(f"--model {hub('distilbert/distilgpt2')} --memory {kind} {flags}".split())
     tokenizer = rmt_lm.build_tokenizer(args)
-    model, tokens = rmt_lm.build_model(args, tokenizer, {}).eval(), torch.tensor([tokenizer.encode(text)[:257]])
+    model, tokens = rmt_lm.build_model(args, tokenizer, {}).eval(), torch.tensor([tokenizer.encode(text)[:497]])
     with torch.no_grad():
-        alone = F.cross_entropy(model.lm(tokens[:, :-1].view(4, 64)).logits.flatten(0, 1), tokens[0, 1:])
-        assert math.exp(model(tokens, 0)[1] / 256 - alone) < 1.1
+        alone = F.cross_entropy(model.lm(tokens[:, :-1].view(4, 124)).logits.flatten(0, 1), tokens[0, 1:])
+        assert math.exp(model(tokens, 0)[1] / 496 - alone) < 1.1

@@ -78,7 +78,7 @@ def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp
         text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
         assert text.endswith(ending) and "rain" not in text
         story = text.removesuffix(ending).replace(" star star!", "")
-        assert story.replace(" star", "").replace("!", "") == " " + rows[i]["input"]
+        assert story.replace(" star", "").replace("!", "").replace("\n", "") == " " + rows[i]["input"]
         firsts.append(text.index(".") / len(text))
     assert min(firsts) < 0.1 and max(firsts) > 0.5
     windows = data["train"].sample(9, 0, 24)

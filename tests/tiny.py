@@ -19,6 +19,8 @@ CHAT = (
 )
 DECODER = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=512)
 LLAMA = DECODER | dict(intermediate_size=64, num_key_value_heads=2, head_dim=8, initializer_range=0.1)
+LINEAR_ATTENTION = dict(layer_types=["linear_attention", "full_attention"], head_dim=32, linear_key_head_dim=8)
+LINEAR_ATTENTION |= dict(linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=2)
 BART = dict(d_model=32, encoder_layers=1, decoder_layers=1, encoder_attention_heads=2, decoder_attention_heads=2)
 BART |= dict(encoder_ffn_dim=64, decoder_ffn_dim=64, decoder_start_token_id=1, init_std=0.2)
 T5 = dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, decoder_start_token_id=0)
@@ -32,6 +34,9 @@ FAMILIES = dict(
     mistral=LLAMA | dict(sliding_window=12),
     mixtral=LLAMA | dict(num_local_experts=2),
     cohere=LLAMA,
+    lfm2=LLAMA | dict(layer_types=["conv", "full_attention"]),
+    qwen3_5_text=LLAMA | LINEAR_ATTENTION,
+    mamba=dict(hidden_size=32, num_hidden_layers=2, state_size=4),
     gemma2=LLAMA | dict(final_logit_softcapping=2.0),
     t5=T5,
     flan=T5 | dict(model_type="t5", feed_forward_proj="gated-gelu", tie_word_embeddings=False),
@@ -118,7 +123,10 @@ class Lab:
             rmt_lm=("gpt2", "--input_size 12 --max_n_segments 3 --batch_size 2"),
             seq2seq_pretrain=("t5", "--max_tokens 48 --max_new_tokens 4 --num_beams 2"),
             moe_sft=("llama", "--batch_size 2 --lora_r 4 --adapter_dim 8 --num_experts 4 --bits 0 --optim adamw_torch"),
-            prompt_t5_ddp=("t5", "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2"),
+            prompt_t5_ddp=(
+                "t5",
+                "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2 --prompt_init uniform --dropout 0.1",
+            ),
         )[script]
         shared = "--device cpu --steps 6 --lr 1e-2 --schedule constant --warmup 2 --log_every 1"
         paths = ["--model", self.model(family), "--data", self.data(script), "--out", str(out)]

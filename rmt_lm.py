@@ -38,12 +38,11 @@ DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_ev
 DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
-TINY: dict[str, Any] = dict(
-    input_size=108, num_mem_tokens=4, overlap=8, key_width=16, memory_lr_scale=1.0, recompute=False
-)
-TINY |= dict(steps=3000, story_warmup=0.5, curriculum=[1, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
-TINY |= dict(optimizer="muon", lr=3e-3, schedule="warmup_stable_decay", warmup=50, weight_decay=0.01)
-TINY |= dict(log_every=100, eval_examples=100, eval_batch_size=25)
+TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
+TINY |= dict(steps=4200, story_warmup=0.57, curriculum=[2, 2, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
+TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
+TINY |= dict(weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
+TINY_ASSOCIATIVE = TINY | dict(memory_noise=6.0)
 MEMORIES = ["paper", "gated", "associative"]
 PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
 PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
@@ -134,10 +133,16 @@ def build_parser() -> common.Parser:
     flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
-    parser.preset = lambda args: TINY if args.model_cfg == "tiny" else {}
+    parser.preset = tiny_defaults
     parser.ignore(PLUMBING)
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     return parser
+
+
+def tiny_defaults(args: Args) -> dict[str, Any]:
+    if args.model_cfg != "tiny":
+        return {}
+    return TINY_ASSOCIATIVE if args.memory == "associative" else TINY
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:

@@ -261,13 +261,15 @@ def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch, shares: Tensor | 
     with torch.autocast(logits.device.type, enabled=False):
         picked = torch.zeros_like(logits).scatter(2, chosen, 1.0)  # (layers, N, E)
         counts = batch.members @ picked  # (layers, B, E)
-        if shares is None:
-            f = counts / counts.sum(2, keepdim=True)
-        else:
-            f = shares[:, None]
         lengths = batch.members.sum(1, keepdim=True)  # (B, 1)
         P = batch.members @ logits.softmax(-1) / lengths  # (layers, B, E)
-        balance = E * (f * P).sum(2).mean(0)  # (B,)
+        if shares is None:
+            f = counts / counts.sum(2, keepdim=True)
+            balance = E * (f * P).sum(2).mean(0)  # (B,)
+        else:
+            # The same sum, since P adds up to 1. But an even load now leaves no rounding noise for Adam to magnify.
+            excess = shares[:, None] - 1 / E
+            balance = 1 + E * (excess * P).sum(2).mean(0)
 
         # An example weighs as much as in the cross-entropy, however the update is divided.
         scored = batch.members.index_select(1, batch.scored).sum(1)  # (B,)
@@ -1429,6 +1431,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         (scored,) = common.total(sum(len(batch.targets) for batch in batches))
         loss = torch.zeros((), device=device)
         balance = torch.zeros((), device=device)
+        objective = torch.zeros((), device=device)
         counts = torch.zeros_like(shares)
         for micro, batch in enumerate(batches):
             common.seed_dropout(args, step, micro)
@@ -1439,6 +1442,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += entropy.detach() / scored
             balance += imbalance.detach() / scored
+            objective += part.detach()
             counts += routed
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
 
@@ -1454,8 +1458,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         run.count(scored, finite)
 
         if run.due(args.log_every):
-            objective, mean_balance = common.total((loss + args.balance_coef * balance).item(), balance.item())
-            run.log_training(loss, lr, grad_norm, objective=objective, balance=mean_balance, **load_summary(counts))
+            totals = common.total(objective.item(), balance.item())
+            run.log_training(loss, lr, grad_norm, objective=totals[0], balance=totals[1], **load_summary(counts))
         if run.due(args.eval_every):
             run.log_validation(*validate(model, data))
         stop = common.interrupted()

@@ -39,7 +39,7 @@ DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=4200, story_warmup=0.57, curriculum=[2, 2, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
+TINY |= dict(steps=2500, story_warmup=0.4, curriculum=[2, 2, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
 TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
 TINY_ASSOCIATIVE = TINY | dict(memory_noise=6.0)
@@ -500,7 +500,10 @@ def sliding_mask(x: Tensor, width: int) -> Tensor:
 
 TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
 TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
-TINY_CONFIG = TINY_LLAMA | dict(hidden_size=64, num_hidden_layers=3, num_attention_heads=4)
+# --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
+TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
+TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
+TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
 TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
 
 

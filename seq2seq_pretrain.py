@@ -33,7 +33,7 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 
 # The defaults of the built-in sizes, which start from nothing.
 SCRATCH = dict(optim="muon", average=0.1, max_tokens=2048, steps=2000, warmup=0.05, weight_decay=0.1, eval_every=500)
-DEMO = dict(size="tiny", vocab_size=600, steps=400, lr=1.5e-3, dropout=0.0, log_every=50, eval_every=200)
+DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
 DEMO |= dict(optim="muon", average=0.1)
 # Encoder layers, decoder layers, width, feed-forward width.
 SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))

@@ -93,7 +93,7 @@ def test_an_array_on_one_line_may_be_longer_than_a_record(tmp_path, monkeypatch)
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
 def test_special_tokens_and_unread_columns_are_named_at_every_start(script, lab, tmp_path, capsys):
     names = dict(seq2seq_pretrain=("source", "target"), moe_sft=("prompt", "completion")).get(script, ("text", "label"))
-    records = [{names[0]: "red dog </s> sun map", names[1]: "yes", "row_id": 1}] * 30
+    records = [{names[0]: "red dog </s> sun map", names[1]: "yes", "idx": 1, "row_id": 1}] * 30
     data = tiny.write_jsonl(tmp_path / "data.jsonl", records)
     for steps in (1, 2):
         lab.run(script, tmp_path / "run", f"--steps {steps} --data", data, "--val_data", data)

@@ -77,7 +77,10 @@ def test_the_untrained_prompt_is_kept_when_training_gains_nothing(lab, tmp_path,
 )
 def test_t5s_own_wording(name, source, target, lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [HUB[name][0]] * 3)
-    assert load(lab, NEW, "--datasets", name, "--data", data)["train"][name][0][:2] == (source, target)
+    assert load(lab, NEW, "--datasets", name, "--data", data, "--val_data", data)["train"][name][0][:2] == (
+        source,
+        target,
+    )
 
 
 def test_a_long_passage_keeps_its_question(lab, tmp_path):

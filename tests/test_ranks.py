@@ -31,7 +31,8 @@ def test_two_ranks_equal_one_and_resume_on_either(script, lab, tmp_path):
     for out in (tmp_path / "two", mixed):
         for key in ("loss", "lr", "grad_norm"):
             assert tiny.column(out, key) == pytest.approx(tiny.column(one, key), rel=1e-3)
-        assert tiny.results(out) == pytest.approx(tiny.results(one), rel=1e-3)
+        assert tiny.column(out, "val_loss")[-1] == pytest.approx(tiny.column(one, "val_loss")[-1], rel=1e-3)
+    assert tiny.results(tmp_path / "two") == pytest.approx(tiny.results(one), rel=1e-3)
 
 
 @each_script

@@ -88,7 +88,7 @@ def test_untrained_associative_memory_is_the_backbone_on_each_segment(lab, famil
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family, overlap", [("gpt2", 0), ("llama", 2)])
+@pytest.mark.parametrize("family, overlap", [("gpt2", 0), ("llama", 2), ("lfm2", 2)])
 @pytest.mark.parametrize("prompt", [1, S, 2 * S + 2])
 def test_generation_equals_teacher_forcing(lab, kind, family, overlap, prompt):
     model, tokens = tiny.shake(build(lab, family, f"{KINDS[kind]} --overlap {overlap}")).eval(), random_tokens(1, 26)
@@ -96,6 +96,14 @@ def test_generation_equals_teacher_forcing(lab, kind, family, overlap, prompt):
     logits = [reader.read(part) for part in [tokens[:, :prompt], *tokens[:, prompt:-1].split(1, 1)]]
     expected = teacher_forced(model, F.pad(tokens, (overlap, 0), value=rmt_lm.BLANK))[0]
     torch.testing.assert_close(torch.stack(logits), expected[0, prompt - 1 :], **close)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_text_may_be_read_in_parts_of_any_size(lab, family):
+    model, tokens = tiny.shake(build(lab, family, ASSOCIATIVE)).eval(), random_tokens(1, 26)
+    reader = rmt_lm.Reader(model)
+    logits = [reader.read(part) for part in tokens[:, :-2].split(3, dim=1)]
+    torch.testing.assert_close(torch.stack(logits), teacher_forced(model, tokens)[0][0, 2::3], **close)
 
 
 @pytest.mark.parametrize("kind", ["gated", "associative"])

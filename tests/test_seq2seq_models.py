@@ -45,7 +45,8 @@ def make_tokenizer(folder, family):
         return kind(vocab=[(token, -1.0) for token in first + letters])
     if family == "m2m_100":
         pieces, vocabulary = sentencepiece_files(folder, first)
-        return transformers.M2M100Tokenizer(vocabulary, pieces)
+        codes = list(transformers.M2M100Tokenizer(vocabulary, pieces).lang_token_to_id)  # published files list them
+        return transformers.M2M100Tokenizer(vocabulary, pieces, additional_special_tokens=codes)
     if family == "marian":
         pieces, vocabulary = sentencepiece_files(folder, ["</s>", "<unk>", "<pad>"])
         return transformers.MarianTokenizer(pieces, pieces, vocabulary)
@@ -139,14 +140,11 @@ def test_inherited_decoding_settings_do_not_apply(lab, tmp_path, capsys):
 
 def test_unknown_characters_are_counted_on_each_side(lab, tmp_path, capsys):
     data = write_pairs(tmp_path / "data", train=[("red {", "dog"), ("red", "ž dog"), ("sun", "{ a }")], valid=PAIRS)
-    lab.run(
-        SCRIPT, tmp_path / "run", "--steps 1 -s de en -d", data, "--model", make_family(tmp_path / "base", "mbart50")
-    )
+    base = make_family(tmp_path / "base", "mbart")
+    lab.run(SCRIPT, tmp_path / "run", "--steps 1 -s de en -d", data, "--model", base)
     log = capsys.readouterr().err
-    assert (
-        "train: 1 of 3 sources have characters" in log
-        and "2 of 3 targets have characters that the tokenizer lacks, 3" in log
-    )
+    assert "train: 1 of 3 sources have characters" in log
+    assert "2 of 3 targets have characters that the tokenizer lacks, 3" in log
 
 
 @pytest.mark.parametrize(

@@ -1398,12 +1398,13 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for part, group in zip(self.parts, self.param_groups, strict=True):
             part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
-            with NoBfloat16() if group.get("muon") and group["params"][0].is_cpu else nullcontext():
+            emulated = group["params"][0].is_cpu and not torch.cpu.get_capabilities().get("avx512_bf16")
+            with NoBfloat16() if group.get("muon") and emulated else nullcontext():
                 part.step()
 
 
 class NoBfloat16(torch.overrides.TorchFunctionMode):
-    """torch's Muon orthogonalises in bf16, which most CPUs can only emulate."""
+    """torch's Muon orthogonalises in bf16, which many CPUs can only emulate."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})

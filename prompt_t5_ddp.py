@@ -1278,7 +1278,7 @@ from peft import PeftModel
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 base = {base!r}
-model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base), ".")
+model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".")
 tokenizer = AutoTokenizer.from_pretrained(base)
 output = model.generate(**tokenizer({source!r}, return_tensors="pt"), max_new_tokens=20)
 print(tokenizer.decode(output[0], skip_special_tokens=True))

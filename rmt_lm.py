@@ -97,7 +97,7 @@ def build_parser() -> common.Parser:
     flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
     flag.fixed("--optimizer", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help="which")
     flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
-    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 20 if it is gated")
+    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 100 if it is gated")
     flag.fixed("--schedule", "--lr_scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
     flag.fixed("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
     flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
@@ -209,7 +209,9 @@ class RMT(nn.Module):
             return written.clone()  # a view would keep all of the hidden states alive
         if self.kind == "gated":
             # Hidden states are far larger than embeddings, and a pretrained model takes them for noise.
-            normalised = F.layer_norm(written.float(), written.shape[-1:])
+            # A few channels are huge, too, and would drown the rest in a layer norm.
+            typical = written.detach().abs().median(-1, keepdim=True).values  # (B, M, 1)
+            normalised = torch.tanh(written.float() / (typical + 1e-6))
             return self.memory + self.gate * normalised
         matrices = []
         association: Any
@@ -529,7 +531,7 @@ def settle_model_flags(args: Args, typed: set[str]) -> None:
     if is_associative(args) and args.compile:
         raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
     if args.memory_lr_scale is None:
-        args.memory_lr_scale = 20.0 if args.memory == "gated" else 1.0
+        args.memory_lr_scale = 100.0 if args.memory == "gated" else 1.0
     if args.question and not args.generate:
         raise UserError("--question needs the text that it is about: name the file with --generate")
 

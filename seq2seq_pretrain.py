@@ -927,7 +927,8 @@ def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> None:
 USAGE = """
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained("."), AutoTokenizer.from_pretrained(".")
+model = AutoModelForSeq2SeqLM.from_pretrained(".", use_kernels=False)
+tokenizer = AutoTokenizer.from_pretrained(".")
 output = model.generate(**tokenizer({prefix!r} + "A source", return_tensors="pt"))
 print(tokenizer.decode(output[0], skip_special_tokens=True))
 """

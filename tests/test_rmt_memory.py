@@ -51,7 +51,8 @@ def naive_gated(model, tokens):
     for segment in tokens.split(S):
         out = model.lm(inputs_embeds=torch.cat([memory, model.embed(segment), memory])[None], output_hidden_states=True)
         h = out.hidden_states[-1][0, -M:]
-        memory = model.memory + model.gate * (h - h.mean(1, True)) / (h.var(1, False, True) + 1e-5).sqrt()
+        median = h.detach().abs().sort().values[:, 15:16]  # the lower one, of 32
+        memory = model.memory + model.gate * (h / median).tanh()
         logits.append(out.logits[0, M:-M])
     return torch.cat(logits)
 

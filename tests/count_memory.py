@@ -1,0 +1,128 @@
+"""Counts the memory of an update on a large model, on fake tensors: no weights are made, and no GPU is needed.
+
+    python tests/count_memory.py
+
+The scripts' own models run under bf16 autocast, with the branches that they take on CUDA. NF4 can't be faked, so its
+layers run in bf16, which keeps the same activations, and their weights are counted at NF4's size. Counts leave out the
+CUDA context and the allocator's slack.
+"""
+
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import numpy as np
+import peft
+import torch
+import transformers
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import common
+import moe_sft
+import rmt_lm
+
+NF4_BYTES = 4.127 / 8  # a weight, with its share of the scales
+QWEN_7B = dict(model_type="qwen2", vocab_size=152064, hidden_size=3584, intermediate_size=18944)
+QWEN_7B |= dict(num_hidden_layers=28, num_attention_heads=28, num_key_value_heads=4)
+LLAMA_1B = dict(model_type="llama", vocab_size=128256, hidden_size=2048, intermediate_size=8192)
+LLAMA_1B |= dict(num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes alive at once, among the tensors that are made inside it."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.known = weakref.WeakSet(weight.untyped_storage() for weight in weights)
+        self.now = self.most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(out) if torch.is_tensor(leaf)):
+            if storage not in self.known:
+                self.known.add(storage)
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes())
+        return out
+
+    def add(self, size):
+        self.now += size
+        self.most = max(self.most, self.now)
+
+
+def unloaded(auto_class, name, args, dtype=torch.float32, **options):
+    return auto_class.from_config(transformers.AutoConfig.from_pretrained(name), dtype=dtype)
+
+
+def pack_unchecked(model):
+    transformers.AttentionInterface.register("packed", moe_sft.packed_attention)
+    model.lm.set_attn_implementation("packed")
+
+
+def cuda_dropout(x, p=0.5, training=True, inplace=False):
+    """It keeps a mask of one byte a number."""
+    return torch.native_dropout(x, p, True)[0] if training and p else x
+
+
+def cast_in_place(module, function, recurse=True):
+    """Module._apply can't swap fake tensors."""
+    for part in module.modules():
+        for name, weight in part.named_parameters(recurse=False):
+            setattr(part, name, torch.nn.Parameter(function(weight.detach()), weight.requires_grad))
+    return module
+
+
+def moe_update(args):
+    quantised, args.bits = args.bits, 0
+    model = moe_sft.build_model(args, torch.device("cpu"))
+    tokens = np.ones(args.max_length, int)
+    batch = moe_sft.collate([moe_sft.Example(tokens, tokens > 0)] * args.batch_size, torch.device("cpu"))
+    layers = [layer.base_layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.Linear)]
+    return model, lambda: sum(model(batch)[:2]), {layer.weight for layer in layers if quantised}
+
+
+def rmt_update(args):
+    model = rmt_lm.build_model(args, range(100), {})
+    length = args.max_n_segments * model.segment_length
+    tokens = torch.ones(args.batch_size, length + 1, dtype=torch.long)
+    return model, lambda: model(tokens, length - model.segment_length)[1], set()
+
+
+def count(script, config, flags):
+    """Bytes of the weights, of AdamW's state, and at the peak of the gradients and activations."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(common, "pretrained", unloaded),
+        mock.patch.object(moe_sft, "enable_packing", pack_unchecked),
+        mock.patch.object(moe_sft.Experts, "can_group", lambda *_: False),
+        mock.patch.object(torch.nn.functional, "dropout", cuda_dropout),
+        mock.patch.object(torch.nn.Module, "_apply", cast_in_place),
+    ):
+        transformers.AutoConfig.for_model(**config).save_pretrained(folder)
+        args = script.parse_args(["--model", folder, "--data", folder, "--out", folder, "--dtype=bf16", *flags.split()])
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model, loss, in_nf4 = (moe_update if script is moe_sft else rmt_update)(args)
+            weights = list(model.train().parameters())
+            with Peak(weights) as peak:
+                with common.autocast(args, torch.device("cpu")):
+                    total = loss()
+                total.backward()
+    stored = sum(w.numel() * (NF4_BYTES if w in in_nf4 else w.element_size()) for w in weights)
+    return stored, sum(8 * w.numel() for w in weights if w.requires_grad), peak.most
+
+
+CASES = [(moe_sft, QWEN_7B, flags) for flags in ("", "--recompute False", "--bits 0")]
+CASES += [(rmt_lm, LLAMA_1B, f"--max_n_segments 4 {flags}") for flags in ("", "--use_lora", "--use_lora --recompute")]
+
+if __name__ == "__main__":
+    print(f"{'GB':<52}{'weights':>10}{'optimizer':>10}{'update':>10}{'in all':>10}")
+    for script, config, flags in CASES:
+        sizes = count(script, config, flags)
+        cells = "".join(f"{size / 1e9:>10.1f}" for size in (*sizes, sum(sizes)))
+        print(f"{script.__name__ + ' ' + flags:<52}{cells}", flush=True)

@@ -1,7 +1,13 @@
 """Plumbing for the four scripts. Nothing here belongs to a method, and nothing here runs a model.
 
-Read the first three sections: ranks and precision, the functions of the seed and the step, and checkpoints.
-The rest can be skipped until you need it: the run folder's guards, messages, flags, and loading models and files.
+The first three sections are all that a reader needs: DDP setup and the scaler, the functions of the seed and the step,
+and checkpoints. Each of the others can be skipped until you need it. In order, they are:
+
+    the run            what the loop asks, logs and saves
+    the run folder     its guards, and exports
+    messages, flags    errors without tracebacks, and which value of a flag wins
+    models             loading them and their tokenizers, the token cache, and Muon
+    users' files       splits, text, records and tables
 """
 
 from __future__ import annotations
@@ -98,13 +104,18 @@ def setup(args: Args) -> torch.device:
 def precision(args: Args, device: torch.device, allow_fp16: bool = True) -> torch.amp.GradScaler:
     """Settle --dtype auto. The scaler does nothing except in fp16."""
     if args.dtype == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        args.dtype = "bf16" if native else "fp16" if device.type == "cuda" and allow_fp16 else "fp32"
+        if device.type != "cuda":
+            args.dtype = "fp32"
+        elif torch.cuda.is_bf16_supported(including_emulation=False):
+            args.dtype = "bf16"
+        else:
+            args.dtype = "fp16" if allow_fp16 else "fp32"
     return torch.amp.GradScaler(device.type, enabled=args.dtype == "fp16")
 
 
 def autocast(args: Args, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16 if args.dtype == "bf16" else torch.float16, args.dtype != "fp32")
+    half = torch.bfloat16 if args.dtype == "bf16" else torch.float16
+    return torch.autocast(device.type, half, enabled=args.dtype != "fp32")
 
 
 class Dropout(nn.Dropout):
@@ -131,11 +142,16 @@ def distribute(model: nn.Module, args: Args, **options: Any) -> nn.Module:
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.compile(dynamic=True)
-    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options) if world() > 1 else model
+    if world() == 1:
+        return model
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
 
 
 def sync_gradients(model: nn.Module, now: bool) -> AbstractContextManager[Any]:
-    return model.no_sync() if isinstance(model, nn.parallel.DistributedDataParallel) and not now else nullcontext()
+    """Ranks exchange gradients only in an update's last micro-batch."""
+    if isinstance(model, nn.parallel.DistributedDataParallel) and not now:
+        return model.no_sync()
+    return nullcontext()
 
 
 def clip_gradients(weights: list[nn.Parameter], limit: float) -> Tensor:
@@ -187,7 +203,8 @@ def together() -> Iterator[None]:
         yield
     except UserError as error:
         errors.append(str(error))
-    if errors := gather(errors):
+    errors = gather(errors)
+    if errors:
         raise UserError(errors[0])
 
 
@@ -215,8 +232,11 @@ def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
 
 def order(size: int, seed: int, start: int, count: int) -> np.ndarray:
     """`count` indices, from position `start` of an endless run of shuffled epochs."""
-    epochs = range(start // size, (start + count - 1) // size + 1)
-    parts = [permutation(size, seed, e)[max(start - e * size, 0) : start + count - e * size] for e in epochs]
+    end = start + count
+    parts = []
+    for epoch in range(start // size, (end - 1) // size + 1):
+        before = epoch * size  # positions in earlier epochs
+        parts.append(permutation(size, seed, epoch)[max(start - before, 0) : end - before])
     return np.concatenate(parts).astype(np.int64)
 
 
@@ -226,7 +246,9 @@ def global_batch(args: Args) -> int:
 
 def seed_dropout(args: Args, step: int, micro: int) -> None:
     """Seeded by the micro-batch's place in the update, whichever rank runs it."""
-    torch.manual_seed(np.random.SeedSequence([args.seed, step, micro * world() + rank()]).generate_state(1)[0])
+    position = micro * world() + rank()
+    (seed,) = np.random.SeedSequence([args.seed, step, position]).generate_state(1)
+    torch.manual_seed(seed)
 
 
 def learning_rate(args: Args, step: int) -> float:
@@ -336,8 +358,18 @@ def restore(model: nn.Module, saved: dict[str, Any], allow_new: bool = False) ->
     load_weights(model, loaded | saved["model"], allow_new)
 
 
+# ---- The run
+
+
 class Run:
     """How far a run has come: what the loop asks, logs and saves."""
+
+    # These come with `start`, so only a run that trains has them.
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    data: str
+    also: dict[str, Tensor]
 
     def __init__(self, args: Args, script: str, free: Collection[str] = ()) -> None:
         """Claim the folder and find the checkpoint to start from. `free` names more flags that may change."""
@@ -433,7 +465,8 @@ class Run:
             say(f"training {trained:,} parameters for {self.args.steps:,} updates {where}")
 
     def resume(self) -> None:
-        args, saved = self.args, self.saved
+        args = self.args
+        saved = self.saved
         if saved["data"] != self.data:
             raise UserError(f"--data or --val_data is not what {self.out} was trained on: choose another --out")
         if saved["global_batch"] != global_batch(args):
@@ -619,7 +652,8 @@ CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS]
 PREDICTIONS = [f"{split}_predictions.{kind}" for split in ("val", "test") for kind in ("txt", "jsonl")]
 SCORES = ["results.json", "signatures.txt", *PREDICTIONS]
 LEDGER = ".written"  # lists the names in a folder that are the run's own
-EXPORT_FLAGS, EXPORT_TENSORS = "run.json", "trained.safetensors"
+EXPORT_FLAGS = "run.json"
+EXPORT_TENSORS = "trained.safetensors"
 
 
 def trains(args: Args) -> bool:
@@ -752,7 +786,8 @@ class Folder:
             say(f"warning: {' and '.join(edited)} changed after the first {step:,} updates were made")
 
         if moved or kept != rows or edited and not finished:
-            earlier = next(path for n in itertools.count(1) if not (path := self.path / f"earlier/{n}").exists())
+            numbered = (self.path / f"earlier/{n}" for n in itertools.count(1))
+            earlier = next(path for path in numbered if not path.exists())
             for file in [*self.files(["metrics.jsonl", "config.json", *saved]), *moved]:
                 target = earlier / file.relative_to(self.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -842,7 +877,8 @@ def public_name(place: str) -> str:
 
 def write_readme(run: Run, folder: Path, what: str, inputs: str, code: str) -> None:
     """An export's README: the base model, the scores of these weights, the input format and how to load it."""
-    step, scores = run.scored["step"], {}
+    step = run.scored["step"]
+    scores = {}
     for row in read_log(run.out / "metrics.jsonl"):
         if row["step"] == step and "val_loss" in row:
             scores = row
@@ -1008,7 +1044,10 @@ def is_gone(value: Any) -> bool:
     return isinstance(value, str) and os.path.isabs(value) and not os.path.exists(value) and not is_glob(value)
 
 
-COUNT, WHOLE, REAL, SHARE = number(int, 1), number(int, 0), number(float, 0), number(float, 0, 1)
+COUNT = number(int, 1)
+WHOLE = number(int, 0)
+REAL = number(float, 0)
+SHARE = number(float, 0, 1)
 BOOL: dict[str, Any] = dict(type=boolean, nargs="?", const=True, metavar="BOOL")  # both --flag and --flag False
 SWITCH: dict[str, Any] = dict(BOOL, default=False)
 SCHEDULES = ["constant", "linear", "cosine", "inverse_sqrt", "constant_with_warmup", "cosine_with_restarts"]
@@ -1095,9 +1134,7 @@ class Parser(argparse.ArgumentParser):
         self.kinds: dict[str, str] = {}
         self.was: dict[str, Any] = {}
         self.preset: Callable[[Args], dict] = lambda args: {}  # defaults that depend on other flags
-        self.foreign: dict[
-            str, tuple[str, str]
-        ] = {}  # the reference code's flags that we lack, and why they are refused
+        self.foreign: dict[str, tuple[str, str]] = {}  # the reference code's flags that we lack: see `refuse`
 
     def error(self, message: str) -> NoReturn:
         if re.match("unrecognized arguments: [^-]", message):
@@ -1226,7 +1263,8 @@ def pretrained(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
         model, report = auto_class.from_pretrained(name, **usual | options)
     if report["missing_keys"]:
         raise UserError(f"--model {name} has no weights for {min(report['missing_keys'])}: is it the right kind?")
-    notes, found = origin(args).notes, weights_fingerprint(name, options.get("cache_dir"))
+    notes = origin(args).notes
+    found = weights_fingerprint(name, options.get("cache_dir"))
     if notes.setdefault("base", found) != found:
         say(f"warning: the weight files of --model {name} are not those that this run was trained on")
     return model
@@ -1294,7 +1332,9 @@ def encode(tokenizer: Any, texts: list[str], side: str = "text", **options: Any)
     if not texts:
         return []
     out = tokenizer(**{side: texts}, return_special_tokens_mask=True, verbose=False, **options)
-    unk, special, rows = tokenizer.unk_token_id, set(tokenizer.all_special_ids), out["input_ids"]
+    unk = tokenizer.unk_token_id
+    special = set(tokenizer.all_special_ids)
+    rows = out["input_ids"]
     for text, ids, added in zip(texts, rows, out["special_tokens_mask"], strict=True):
         if "<" in text and unk is not None:
             ids[:] = [unk if token in special and not added[i] else token for i, token in enumerate(ids)]
@@ -1397,7 +1437,8 @@ class Muon(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         for part, group in zip(self.parts, self.param_groups, strict=True):
-            part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
+            part.param_groups = [group]  # loading a checkpoint replaces both of these
+            part.state = self.state
             emulated = group["params"][0].is_cpu and not torch.cpu.get_capabilities().get("avx512_bf16")
             with NoBfloat16() if group.get("muon") and emulated else nullcontext():
                 part.step()
@@ -1607,7 +1648,8 @@ def folder_splits(folder: Path, suffix: str) -> dict[str, Any]:
     top = min((key.rstrip("/").count("/") for key in groups), default=0)
     deeper = [file for key in list(groups) if key.rstrip("/").count("/") > top for file in groups.pop(key)]
     if unnamed and not any(re.search(r"(?<![^\W_])train(ing)?(?![^\W_])", key, re.I) for key in groups):
-        groups["train/"], unnamed = unnamed, []
+        groups["train/"] = unnamed
+        unnamed = []
     if unnamed or deeper:
         say(f"warning: {folder}: left out {listing(file.relative_to(folder) for file in unnamed + deeper)}")
     advice = "name the one to read, or give a glob (a translation's two sides need --suffixes)"
@@ -1705,7 +1747,8 @@ def read_blocks(path: Path) -> Iterator[str]:
         encoding, end = find_encoding(path, raw)
     with open_bytes(path, piped) as raw:
         text = io.TextIOWrapper(raw, encoding, "surrogateescape", newline=end)
-        number, starts_line = 1, True
+        number = 1
+        starts_line = True
         while piece := text.readline(BLOCK):
             if piece.endswith("\r") and end == "\n":  # don't part a \r\n
                 piece += text.read(1)
@@ -1733,7 +1776,8 @@ def join_lines(path: Path, blocks: Iterable[str], limit: float = math.inf, numbe
             raise too_long(f"{path}:{number}")
         if piece.endswith("\n"):
             yield "".join(pieces)[:-1]
-            pieces, size = [], 0
+            pieces = []
+            size = 0
             number += 1
     if size:
         yield "".join(pieces).removesuffix("\r")
@@ -1903,21 +1947,27 @@ def unwrap(fields: Any, where: str, known: set[str]) -> Iterator[Row]:
 
 def json_values(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
     """The values of a JSON text, one in memory at a time. An outer array gives its items, each with its number."""
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[^\s,]|\Z")
-    text, at, line = "", 0, 1  # what is read, how far it is used, and the line there
-    arrays, inside = 0, False
+    decode = json.JSONDecoder().raw_decode
+    gap = re.compile(r"[^\s,]|\Z")
+    text = ""  # what is read
+    at = 0  # how far it is used
+    line = 1  # and the line there
+    arrays = 0
+    inside = False
 
     def read_on() -> bool:
         """Doubles what is unused, so that a long record is parsed only a few times."""
         nonlocal text, at
-        pieces, size = [text[at:]], len(text) - at
+        pieces = [text[at:]]
+        size = len(text) - at
         if size > MAX_RECORD:
             raise too_long(f"{path}:{line}")
         goal = min(2 * size + 2**16, MAX_RECORD + 1)
         while size < goal and (piece := next(blocks, None)) is not None:
             pieces.append(piece)
             size += len(piece)
-        text, at = "".join(pieces), 0
+        text = "".join(pieces)
+        at = 0
         return len(pieces) > 1
 
     def move(to: int) -> None:
@@ -1997,10 +2047,12 @@ def table_rows(path: Path, first: int, lines: list[str], separator: str, width: 
     bare_fits = bool(bare) and all(len(cells) >= width and not any(cells[width:]) for cells in bare.values())
     spaced = lines[0].count(separator + " ") == lines[0].count(separator)
     reader = split_cells(lines, separator, strict=True, spaced=spaced)
-    rows, read = {}, 0
+    rows = {}
+    read = 0
     try:
         for i, cells in numbered(reader):
-            rows[i], read = cells, reader.line_num
+            rows[i] = cells
+            read = reader.line_num
     except csv.Error as error:
         if not bare_fits:
             raise UserError(f"{path}:{first + read}: a badly quoted or oversized cell ({error})") from None

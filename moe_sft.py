@@ -198,7 +198,8 @@ class Experts(nn.Module):
         if hasattr(layer, "mlp"):
             first = last = layer.mlp
         else:  # as in OPT
-            first, last = layer.fc1, layer.fc2
+            first = layer.fc1
+            last = layer.fc2
         self.hooks = first.register_forward_pre_hook(self.read), last.register_forward_hook(self.add)
 
     def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -403,7 +404,8 @@ def enable_packing(model: MoE) -> None:
 
     AttentionInterface.register("packed", packed_attention)
     AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
-    args, device = model.args, model.lm.device
+    args = model.args
+    device = model.lm.device
     name = type(model.lm.get_base_model()).__name__
     tolerance = 1e-3 if device.type == "cpu" and args.dtype == "fp32" else 0.05
     with common.blame(f"can't train {args.model}, a {name}"):
@@ -528,7 +530,8 @@ ROLES = dict(human="user", gpt="assistant", model="assistant", bot="assistant", 
 ROLES |= dict(observation="tool", function="tool", developer="system")
 KNOWN_ROLES = ["system", "user", "assistant", "tool", "ipython", "corpus"]
 LEARN_MARKS = "weight train training loss loss_mask step_loss_mask kto_tag".split()  # 0 or false: not to be learned
-PROMPTS, ANSWERS = ("instruction", "prompt", "question", "input"), ("output", "response", "completion", "answer")
+PROMPTS = ("instruction", "prompt", "question", "input")
+ANSWERS = ("output", "response", "completion", "answer")
 COLUMNS = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
 SKILLS = [
     lambda a, b: (f"Shout: {a}", f"{a.upper()}!"),
@@ -594,7 +597,8 @@ def read_message(message: common.Row) -> Message:
         message.setdefault("content", "")
     text = message.text("content", "value")
     if role == "function_call":  # ShareGPT writes the call in place of the text
-        calls, text = text, ""
+        calls = text
+        text = ""
     reasoning = joined(message, *[name for name in REASONING_FIELDS if name in message][:1])
     reply_to = {name: message.text(name) for name in ("tool_call_id", "name") if name in message}
     return Message(ROLES.get(role, role), text, reasoning, calls, reply_to, is_to_learn(message))
@@ -715,7 +719,9 @@ def says_something(message: Message) -> bool:
 
 # Noncharacters, which Unicode keeps for a program's own use. An answer stands between OPEN and CLOSE, and a BREAK
 # inside a user's "</s>" keeps it from being read as one token.
-OPEN, CLOSE, BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
+OPEN = "\ufdd0"
+CLOSE = "\ufdd1"
+BREAK = "\ufdd2"
 REASONING_FIELDS = ["reasoning_content", "reasoning", "thinking"]
 REFERENCE_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}"
@@ -724,7 +730,8 @@ REFERENCE_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 # Small chats that find out what a template can write.
-ASK, REPLY = Message("user", "q1q"), Message("assistant", "q2q")
+ASK = Message("user", "q1q")
+REPLY = Message("assistant", "q2q")
 CALL = Message("assistant", "", calls=[dict(name="q3q", arguments=dict(q4q=1))])
 RESULT = Message("tool", "q5q")
 TOOL = dict(name="q3q", description="q6q", parameters=dict(type="object", properties={}, required=[]))
@@ -934,7 +941,8 @@ class Template:
         encoded = iter(self.tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"])
         examples = []
         for row in rows:
-            tokens, scored = [], []
+            tokens = []
+            scored = []
             for _, is_answer in row:
                 ids = next(encoded)
                 tokens += ids
@@ -1115,7 +1123,9 @@ def load_summary(counts: Tensor, prefix: str = "") -> dict[str, Any]:
 
 @torch.no_grad()
 def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
-    args, device, size = model.args, model.lm.device, model.args.eval_batch_size or model.args.batch_size
+    args = model.args
+    device = model.lm.device
+    size = model.args.eval_batch_size or model.args.batch_size
     loss = torch.zeros((), dtype=torch.float64, device=device)
     counts = loss.new_zeros(len(model.experts), args.num_experts)
     model.eval()
@@ -1138,7 +1148,8 @@ def final_results(model: MoE, template: Template, data: Data, known: dict[str, A
     results = known or (evaluate(model, data["val"], "val") if "val" in data else {})
     results = results | (evaluate(model, data["test"], "test") if "test" in data else {})
     show_answers(model, template, data.get("val", []), "after" if not model.args.eval_only else "answers")
-    if load := results.get("val_expert_load"):
+    load = results.get("val_expert_load")
+    if load:
         extremes = f"{results['val_min_load']:.2f} to {results['val_max_load']:.2f} of an even share"
         say(f"experts' load: {extremes}; in the last layer " + " ".join(f"{share:.0%}" for share in load[-1]))
     return {name: value for name, value in results.items() if not isinstance(value, list)}
@@ -1147,7 +1158,9 @@ def final_results(model: MoE, template: Template, data: Data, known: dict[str, A
 @torch.no_grad()
 def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[str]:
     """An answer to each prompt, in order, on every rank."""
-    args, lm, tokenizer = model.args, model.eval().lm, template.tokenizer
+    args = model.args
+    lm = model.eval().lm
+    tokenizer = template.tokenizer
     size = args.eval_batch_size or max(args.batch_size, 8)
     stops = template.stops
     by_length = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
@@ -1316,7 +1329,8 @@ def export(model: MoE, tokenizer: Any, run: common.Run) -> None:
 
 def export_merged(model: MoE, template: Template, run: common.Run) -> None:
     """--export: the base with LoRA merged into it and the experts, which transformers loads by itself."""
-    args, tokenizer = model.args, template.tokenizer
+    args = model.args
+    tokenizer = template.tokenizer
     experts = {f"lm.base_model.model.experts.{name}": w for name, w in model.experts.state_dict().items()}
     lm = unwrapped(model, template, merge=True)
     is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")

@@ -143,7 +143,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.lr *= math.sqrt(common.world())
     if not args.enc_prompt_tokens and not args.dec_prompt_tokens:
         raise UserError("--enc_prompt_tokens 0 leaves nothing to train without --dec_prompt_tokens")
-    if unknown := [name for name in args.datasets or [] if name not in TASKS]:
+    unknown = [name for name in args.datasets or [] if name not in TASKS]
+    if unknown:
         raise UserError(f"--datasets has no task {unknown[0]}; choose from {', '.join(TASKS)}")
     if args.datasets and (args.text_fields or args.label_field or args.label_names):
         raise UserError("--text_fields, --label_field and --label_names describe your own table: leave out --datasets")
@@ -186,7 +187,9 @@ class PromptT5(nn.Module):
         self.use_prompts = True
         self.extra: dict[str, Any] = {}  # the checkpoint's, from which `classify` knows the task
 
-        L, r, d = args.enc_prompt_tokens, args.bottle_neck, lm.config.d_model
+        L = args.enc_prompt_tokens
+        r = args.bottle_neck
+        d = lm.config.d_model
         if args.prompt_init == "vocab":
             common_tokens = torch.randint(min(5000, lm.config.vocab_size), (L,))
             factors = factorise(self.embed(common_tokens).float(), r)
@@ -246,7 +249,8 @@ class PromptT5(nn.Module):
 
     def label_likelihoods(self, tree: LabelTree, encoded: dict[str, Any]) -> Tensor:
         """(B, K): the log-probability that T5 writes each label whole, and then stops."""
-        B, N = len(encoded["attention_mask"]), len(tree.inputs)
+        B = len(encoded["attention_mask"])
+        N = len(tree.inputs)
         x = self.embed(tree.inputs.expand(B, N), self.decoder_prompt)
         with attending_along(tree, self.lm.decoder):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
@@ -270,14 +274,19 @@ class PromptT5(nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int = 20, encoded: dict[str, Any] | None = None
     ) -> Tensor:
         """Greedy. The decoder prompt goes into the cache with the start token, and is never fed again."""
-        config, encoded = self.lm.config, encoded or self.encode(input_ids, attention_mask)
+        config = self.lm.config
+        encoded = encoded or self.encode(input_ids, attention_mask)
         tokens = torch.full_like(input_ids[:, :1], config.decoder_start_token_id)
-        x, cache, done = self.embed(tokens, self.decoder_prompt), None, torch.zeros_like(tokens, dtype=torch.bool)
+        x = self.embed(tokens, self.decoder_prompt)
+        cache = None
+        done = torch.zeros_like(tokens, dtype=torch.bool)
         while tokens.shape[1] <= max_new_tokens and not done.all():
             out = self.lm(**encoded, decoder_inputs_embeds=x, cache=cache, use_cache=True)
             new = out.logits[:, -1:].argmax(-1).masked_fill(done, config.pad_token_id)
-            tokens, done = torch.cat([tokens, new], dim=1), done | (new == config.eos_token_id)
-            x, cache = self.embed(new), out.cache
+            tokens = torch.cat([tokens, new], dim=1)
+            done = done | (new == config.eos_token_id)
+            x = self.embed(new)
+            cache = out.cache
         return tokens
 
 
@@ -338,13 +347,19 @@ class CrossAttention(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.q, self.k, self.v, self.o = stock.q, stock.k, stock.v, stock.o
-        self.heads, self.dropout = (stock.n_heads, -1), stock.dropout
+        self.q = stock.q
+        self.k = stock.k
+        self.v = stock.v
+        self.o = stock.o
+        self.heads = (stock.n_heads, -1)
+        self.dropout = stock.dropout
 
     def forward(self, y: Tensor, key_value_states: Tensor, mask: Tensor | None, **_: Any) -> tuple[Tensor, None, None]:
-        x, q = key_value_states, self.q(y).unflatten(2, self.heads)  # (B, L + S, d) and (B, T, heads, width)
+        x = key_value_states  # (B, L + S, d)
+        q = self.q(y).unflatten(2, self.heads)  # (B, T, heads, width)
         mask = None if mask is None else mask[:, :, :1]  # the same for every query
-        options: dict[str, Any] = dict(attn_mask=mask, dropout_p=self.dropout * self.training, scale=1.0)
+        dropout = self.dropout if self.training else 0.0
+        options: dict[str, Any] = dict(attn_mask=mask, dropout_p=dropout, scale=1.0)
         if 2 * q.shape[1] > q.shape[3]:  # for a long target, the usual order is cheaper
             k, v = (linear(x).unflatten(2, self.heads).transpose(1, 2) for linear in (self.k, self.v))
             out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
@@ -428,7 +443,8 @@ def rounded_score(row: Row, gold: str) -> str:
 
 def star_pronoun(row: Row) -> dict[str, str]:
     with common.blame(f"{row.where}: span2_index should count the words before the pronoun"):
-        words, at = row.text("text").split(" "), int(row["span2_index"])
+        words = row.text("text").split(" ")
+        at = int(row["span2_index"])
         words[at] = re.sub(r"\w+", r"*\g<0>*", words[at], count=1)
     return dict(text=" ".join(words))
 
@@ -459,9 +475,14 @@ def without_highlights(text: str) -> str:
     return re.sub(r"([.?!\"'])?\n@highlight\n", lambda match: (match[1] or ".") + " ", text)
 
 
-GLUE, SUPER, MRQA, QA = "nyu-mll/glue:", "aps/super_glue:", "mrqa-workshop/mrqa", "token_f1 exact_match"
-PAIR, NLI = "sentence1 sentence2", Wording(fields="hypothesis premise")
-TRUTH, ENTAILS = Wording(labels="False, True"), Wording(labels="entailment, not_entailment")
+GLUE = "nyu-mll/glue:"
+SUPER = "aps/super_glue:"
+MRQA = "mrqa-workshop/mrqa"
+QA = "token_f1 exact_match"
+PAIR = "sentence1 sentence2"
+NLI = Wording(fields="hypothesis premise")
+TRUTH = Wording(labels="False, True")
+ENTAILS = Wording(labels="entailment, not_entailment")
 # fmt: off
 TASKS = dict(
     cola=task(GLUE + "cola", "sentence", "unacceptable, acceptable", "matthews", headless=["1", "3"]),
@@ -571,7 +592,8 @@ def flatten(row: Row) -> Iterator[dict[str, Any]]:
 
 
 def task_rows(name: str, source: Any) -> list[Row]:
-    spec, rows = TASKS[name], []
+    spec = TASKS[name]
+    rows = []
     if spec.subset and "subset" in getattr(source, "column_names", []):  # much faster than row by row
         source = source.select(np.flatnonzero(np.array(source["subset"][:]) == spec.subset))
     headless = bool(spec.headless) and isinstance(source, Path) and ".tsv" in source.name
@@ -589,7 +611,8 @@ def task_rows(name: str, source: Any) -> list[Row]:
 
 def task_sources(name: str, args: Args) -> dict[str, Any]:
     """The splits of a benchmark task: on the Hub, or in the folder or files under --data that bear its name."""
-    spec, root = TASKS[name], Path(args.data or "")
+    spec = TASKS[name]
+    root = Path(args.data or "")
     below = sorted([*root.glob("*"), *root.glob("*/*")]) if args.data and root.is_dir() else []
     folders = [str(path) for path in below if path.is_dir() and re.sub(r"[\W_]", "", path.name.lower()) == name]
     files = [path for path in below if spec.subset and spec.subset.lower().removesuffix("short") in path.name.lower()]
@@ -656,7 +679,9 @@ def table_task(rows: list[Row], args: Args) -> Task:
 
     # Where a class is rare, accuracy would favour a prompt that never names it.
     label_of = dict(zip(values, labels, strict=True))
-    (_, most), *_, (rarest, fewest) = 2 * Counter(label_of[plain(word)] for word in spellings.elements()).most_common()
+    sizes = Counter(label_of[plain(word)] for word in spellings.elements()).most_common()
+    _, most = sizes[0]
+    rarest, fewest = sizes[-1]
     metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
     if 2 * fewest < most:
         return Task("", fields, labels, metrics[::-1], "", [label], values, positive=rarest)
@@ -755,7 +780,9 @@ def count_unknown(title: str, examples: list[Example], tokenizer: Any, args: Arg
 
 def tokenise(title: str, examples: list[Example], tokenizer: Any, args: Args, dropped: str = "0") -> list[Example]:
     """Each rank tokenises a share, and all get the whole."""
-    done, cut, special = [], 0, common.SpecialText(tokenizer)
+    done = []
+    cut = 0
+    special = common.SpecialText(tokenizer)
     for chunk in common.progress(common.chunks(common.share(examples), 1000), "tokenising"):
         special.count(*(example.source for example in chunk))
         sources = common.encode(tokenizer, [common.clip(example.source, args.max_source_length) for example in chunk])
@@ -799,7 +826,8 @@ def read_task(name: str, args: Args, extra: dict[str, Any]) -> dict[str, list[Ex
         columns = [*(args.text_fields or []), *([args.label_field] if args.label_field else LABEL_COLUMNS)]
         sources = common.find_splits(args) if args.data else demo_splits()
         rows = {split: list(common.read_rows(source, columns)) for split, source in sources.items()}
-    if empty := [split for split in rows if not rows[split] and (split != "test" or len(rows) == 1)]:
+    empty = [split for split in rows if not rows[split] and (split != "test" or len(rows) == 1)]
+    if empty:
         raise UserError(f"the {empty[0]} split of {args.data or name} is empty")
     if not args.datasets and "table" not in extra:
         extra["table"] = table_task(next(iter(rows.values())), args)[: Task._fields.index("t5")]
@@ -818,7 +846,8 @@ def read_task(name: str, args: Args, extra: dict[str, Any]) -> dict[str, list[Ex
         splits["val"], splits["test"] = hold_out(splits["val"], 0, 0.5, len(splits["val"]))
     if "train" in splits and spec.classes:
         trained = {example.golds[0] for example in splits["train"]}
-        if unseen := [label for label in spec.classes if label not in trained]:
+        unseen = [label for label in spec.classes if label not in trained]
+        if unseen:
             say(f"warning: {name}: no training example has the label {common.listing(unseen)}")
     return splits
 
@@ -852,9 +881,11 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Data:
         splits = read_task(name, args, extra)
         spec = find_tasks(args, extra)[name]
         labels = encode_labels(spec, tokenizer, args)
-        if examples := splits.pop("train", None):
+        examples = splits.pop("train", None)
+        if examples:
             kept = [example for example in examples if example.target]
-            dropped = f"{len(examples) - len(kept):,}" + " whose candidate is not the referent" * spec.names_referent
+            reason = " whose candidate is not the referent" if spec.names_referent else ""
+            dropped = f"{len(examples) - len(kept):,}{reason}"
             data["train"][name] = kept = tokenise(f"{name} train", kept, tokenizer, args, dropped)
             if not kept:
                 raise UserError(f"no training example of {name} is left: see the counts above")
@@ -903,22 +934,29 @@ class Sampler:
     POOL = 50  # updates whose examples are sorted together
 
     def __init__(self, tasks: dict[str, list[Example]], args: Args) -> None:
-        self.tasks, self.seed, self.size = list(tasks.values()), args.seed, common.global_batch(args)
+        self.tasks = list(tasks.values())
+        self.seed = args.seed
+        self.size = common.global_batch(args)
         weights = np.array([SAMPLING[args.sampling_method](len(examples), args.size_limit) for examples in self.tasks])
         rng = np.random.default_rng([args.seed, 0, 1])
         self.draws = rng.choice(len(weights), args.steps + 1, p=weights / weights.sum())  # each update's task
         self.pool = functools.lru_cache(len(self.tasks))(self.sort_pool)
 
     def sort_pool(self, task: int, number: int, updates: int) -> np.ndarray:
-        picks = common.order(len(self.tasks[task]), self.seed, number * updates * self.size, updates * self.size)
-        picks = picks[np.argsort([len(self.tasks[task][i].source_ids) for i in picks], kind="stable")]
-        return np.random.default_rng([self.seed, number, 2]).permutation(picks.reshape(updates, self.size))
+        examples = self.tasks[task]
+        count = updates * self.size
+        picks = common.order(len(examples), self.seed, number * count, count)
+        lengths = [len(examples[i].source_ids) for i in picks]
+        batches = picks[np.argsort(lengths, kind="stable")].reshape(updates, self.size)
+        return np.random.default_rng([self.seed, number, 2]).permutation(batches)
 
     def __getitem__(self, step: int) -> list[Example]:
         task = int(self.draws[step - 1])
-        updates = min(max(len(self.tasks[task]) // self.size, 1), self.POOL)
-        number, i = divmod(int(np.count_nonzero(self.draws[: step - 1] == task)), updates)
-        return [self.tasks[task][pick] for pick in self.pool(task, number, updates)[i]]
+        examples = self.tasks[task]
+        updates = min(max(len(examples) // self.size, 1), self.POOL)  # in one pool
+        earlier = int(np.count_nonzero(self.draws[: step - 1] == task))  # updates of this task
+        number, i = divmod(earlier, updates)
+        return [examples[pick] for pick in self.pool(task, number, updates)[i]]
 
 
 def collate(examples: Sequence[Example], lm: Any) -> Batch:
@@ -973,7 +1011,8 @@ def exact_words(text: str) -> list[str]:
 
 
 def token_f1(answer: str, gold: str, split: Callable[[str], list[str]] = words) -> float:
-    ours, theirs = Counter(split(answer)), Counter(split(gold))
+    ours = Counter(split(answer))
+    theirs = Counter(split(gold))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1.0
 
 
@@ -1044,8 +1083,12 @@ def report_classes(title: str, spec: Task, answers: list[str], examples: list[Ex
     width = max(map(len, [title, *spec.labels]))
     say(f"{title:<{width}}  precision  recall     F1   rows")
     for label in dict.fromkeys(spec.labels):
-        right, said, true = pairs[label, label], answers.count(label), golds.count(label)
-        precision, recall, both = right / max(said, 1), right / max(true, 1), 2 * right / max(said + true, 1)
+        right = pairs[label, label]
+        said = answers.count(label)
+        true = golds.count(label)
+        precision = right / max(said, 1)
+        recall = right / max(true, 1)
+        both = 2 * right / max(said + true, 1)
         say(f"{label:<{width}}{100 * precision:>11.1f}{100 * recall:>8.1f}{100 * both:>7.1f}{true:>7,}")
     confusions = [f"{gold} taken for {said} {n:,} times" for (gold, said), n in pairs.most_common() if gold != said]
     say("commonest confusions: " + ("; ".join(confusions[:5]) or "none"))
@@ -1054,7 +1097,8 @@ def report_classes(title: str, spec: Task, answers: list[str], examples: list[Ex
 def interpret(name: str, spec: Task, output: str, example: Example, args: Args) -> str:
     """What T5 wrote, as a label's word if it is one. On WSC: whether it names the candidate."""
     if spec.names_referent and example.group:
-        said, asked = set(words(output, DETERMINERS)), set(words(example.group, DETERMINERS))
+        said = set(words(output, DETERMINERS))
+        asked = set(words(example.group, DETERMINERS))
         return str(bool(said) and (said <= asked or asked <= said)).lower()
     return written_labels(tuple(class_targets(spec, args)), tuple(spec.labels)).get(plain(output), output.strip())
 
@@ -1076,11 +1120,13 @@ def eval_batches(model: PromptT5, examples: list[Example]) -> Iterator[tuple[Seq
 @torch.no_grad()
 def predict(model: PromptT5, tokenizer: Any, examples: list[Example], longest: int) -> tuple[list[str], float]:
     """T5's output for each example, in order, on every rank, and the summed loss. The encoder runs once for both."""
-    loss, done = torch.zeros((), dtype=torch.float64, device=model.lm.device), list[tuple[int, str]]()
+    loss = torch.zeros((), dtype=torch.float64, device=model.lm.device)
+    done = list[tuple[int, str]]()
     for rows, batch in eval_batches(model, examples):
         with common.autocast(model.args, model.lm.device):
             encoded = model.encode(batch.source, batch.mask)
-            loss += model(batch, encoded) if len(batch.targets) and model.use_prompts else 0
+            if len(batch.targets) and model.use_prompts:
+                loss += model(batch, encoded)
             tokens = model.generate(batch.source, batch.mask, longest, encoded)
         done += zip(rows, tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True)
     return [output for _, output in sorted(common.gather(done))], common.total(loss.item())[0]
@@ -1152,7 +1198,8 @@ def key(split: str, name: str, metric: str, args: Args) -> str:
 
 def validate(model: PromptT5, tokenizer: Any, data: Data, extra: dict[str, Any]) -> tuple[dict[str, float], float]:
     """The best checkpoint has the best mean of the tasks' first metrics. The loss settles a tie."""
-    metrics, tasks = evaluate(model, tokenizer, "val", data["val"], extra)[0], find_tasks(model.args, extra)
+    metrics = evaluate(model, tokenizer, "val", data["val"], extra)[0]
+    tasks = find_tasks(model.args, extra)
     firsts = [metrics[key("val", name, spec.metrics[0], model.args)] for name, spec in tasks.items()]
     return metrics, float(np.mean(firsts)) - 1e-6 * metrics["val_loss"]
 
@@ -1189,9 +1236,11 @@ def check_writing(model: PromptT5, tokenizer: Any, name: str, spec: Task, exampl
 
 def final_results(model: PromptT5, tokenizer: Any, data: Data, extra: dict[str, Any]) -> dict[str, float]:
     """Each score beside those of T5 with no prompt at all, and of always giving the commonest answer."""
-    args, results = model.args, dict[str, float]()
+    args = model.args
+    results = dict[str, float]()
     for split in [split for split in ("val", "test") if data[split]]:
-        tasks, lines = data[split], list[str]()
+        tasks = data[split]
+        lines = list[str]()
         answers = {name: answer_task(model, tokenizer, name, examples, extra) for name, examples in tasks.items()}
         results |= split_metrics(split, tasks, answers, args, extra)
         with without_prompts(model):
@@ -1223,7 +1272,8 @@ def only_task(args: Args, extra: dict[str, Any], name: str | None = None) -> tup
 
 
 def label_rows(model: PromptT5, tokenizer: Any, name: str, rows: list[Row], rank: bool) -> list[dict[str, Any]]:
-    args, spec = model.args, find_tasks(model.args, model.extra)[name]
+    args = model.args
+    spec = find_tasks(model.args, model.extra)[name]
     if not rows:
         return []
     fill_empty_cells(rows, args.text_fields or spec.fields)
@@ -1253,7 +1303,8 @@ def classify(
 def generate_file(model: PromptT5, tokenizer: Any, args: Args, extra: dict[str, Any]) -> None:
     model.extra = extra
     name, spec = only_task(args, extra)
-    path, columns = Path(args.generate), args.text_fields or spec.fields
+    path = Path(args.generate)
+    columns = args.text_fields or spec.fields
     if not path.is_file():  # a pipe can't be read twice, and has no name to tell its format by
         raise UserError(f"--generate {path} is not a file: save the rows as .txt, .csv or .jsonl")
     if args.probabilities and not spec.classes:

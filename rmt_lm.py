@@ -382,7 +382,8 @@ class Step(NamedTuple):
 
 
 def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarray | None) -> Iterator[Step]:
-    args, device = model.args, tokens.device
+    args = model.args
+    device = tokens.device
     inputs = tokens[:, :-1]
     targets = tokens[:, args.overlap + 1 :]
     length = targets.shape[1]
@@ -544,7 +545,8 @@ def settle_lengths(args: Args, typed: set[str]) -> None:
         n = math.ceil(args.input_seq_len / segment_length(args))
         if "max_n_segments" in typed and n != args.max_n_segments:
             raise UserError(f"--input_seq_len makes {n} segments, not --max_n_segments {args.max_n_segments}: give one")
-        args.max_n_segments, args.input_seq_len = n, None
+        args.max_n_segments = n
+        args.input_seq_len = None
     stages = [n for word in args.curriculum or [] for n in str(word).split(",") if n]
     if not all(n.isdecimal() and int(n) for n in stages):
         raise UserError("--curriculum takes segment counts of at least 1, such as 2 4 8")
@@ -560,7 +562,8 @@ class Adapter(nn.Sequential):
     """A bottleneck beside a feed-forward block: it reads the input of `first` and adds to the output of `last`."""
 
     def __init__(self, first: nn.Module, last: nn.Module, width: int, args: Args) -> None:
-        down, up = nn.Linear(width, args.adapter_bottleneck_dim), nn.Linear(args.adapter_bottleneck_dim, width)
+        down = nn.Linear(width, args.adapter_bottleneck_dim)
+        up = nn.Linear(args.adapter_bottleneck_dim, width)
         super().__init__(nn.LayerNorm(width), down, nn.ReLU(), nn.Dropout(args.adapter_dropout), up)
         nn.init.zeros_(up.weight)
         nn.init.zeros_(up.bias)
@@ -572,28 +575,62 @@ class Adapter(nn.Sequential):
         self.input = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        x, self.input = self.input, output.new_empty(0)
+        x = self.input
+        self.input = output.new_empty(0)
         return output + self.scale * self(x)
 
 
-def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
-    """`extra` is kept in checkpoints. A random start leaves its config there."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def add_adapters(lm: Any, args: Args) -> None:
+    layers = [layer for layer in lm.modules() if hasattr(layer, "mlp")]
+    layers = layers or [layer for layer in lm.modules() if hasattr(layer, "fc2")]
+    if not layers:
+        raise UserError(f"--use_adapter finds no feed-forward block (mlp, or fc1 and fc2) in {lm.config.model_type}")
+    for layer in layers:
+        first, last = (layer.mlp, layer.mlp) if hasattr(layer, "mlp") else (layer.fc1, layer.fc2)
+        layer.adapter = Adapter(first, last, lm.config.hidden_size, args)
+
+
+def add_lora(lm: Any, args: Args) -> None:
+    import peft
+
+    lora = peft.LoraConfig(r=args.lora_attn_dim, lora_alpha=args.lora_attn_alpha, lora_dropout=args.lora_dropout)
+    lora.fan_in_fan_out = lm.config.model_type == "gpt2"
+    if lm.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        lora.target_modules = "all-linear"
+    peft.inject_adapter_in_model(lora, lm)
+    for weight in lm.parameters():
+        if weight.requires_grad:  # it was made in the backbone's dtype
+            weight.data = weight.data.float()
+    common.keep_lora_inputs(lm)
+
+
+def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
 
     with common.blame(f"can't load {args.model or args.model_cfg} {common.advice_on(args.model or args.model_cfg)}"):
         if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
             config = AutoConfig.from_pretrained(args.model or args.model_cfg, trust_remote_code=args.trust_remote_code)
         else:
             built_in = (TINY_CONFIG if args.model_cfg else TINY_LLAMA) | dict(vocab_size=len(tokenizer))
-            config = AutoConfig.for_model(**json.loads(extra["config"]) if "config" in extra else built_in)
+            settings = json.loads(extra["config"]) if "config" in extra else built_in
+            config = AutoConfig.for_model(**settings)
     for name, value in config.to_dict().items():
         if args.dropout is not None and re.search("dropout|pdrop", name) and isinstance(value, int | float):
             setattr(config, name, args.dropout)
         if value == "gelu_new":
             setattr(config, name, "gelu_pytorch_tanh")  # the same function in one kernel instead of eight
     longest = max(args.max_n_segments, *args.curriculum, *args.eval_lengths or []) if args.sliding_window else 1
-    if args.input_size * longest > (limit := getattr(config, "max_position_embeddings", math.inf)):
+    limit = getattr(config, "max_position_embeddings", math.inf)
+    if args.input_size * longest > limit:
         raise UserError(f"{longest} x --input_size {args.input_size} is beyond the model's {limit} positions")
+    return config
+
+
+def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
+    """`extra` is kept in checkpoints. A random start leaves its config there."""
+    from transformers import AutoModelForCausalLM
+
+    config = build_config(args, tokenizer, extra)
     if args.model:
         load_backbone = common.frozen if args.freeze_model_weights or args.use_lora else common.pretrained
         lm = load_backbone(AutoModelForCausalLM, args.model, args, config=config)
@@ -608,25 +645,9 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
 
     lm.requires_grad_(not args.freeze_model_weights)
     if args.use_lora:
-        import peft
-
-        lora = peft.LoraConfig(r=args.lora_attn_dim, lora_alpha=args.lora_attn_alpha, lora_dropout=args.lora_dropout)
-        lora.fan_in_fan_out = config.model_type == "gpt2"
-        if config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-            lora.target_modules = "all-linear"
-        peft.inject_adapter_in_model(lora, lm)
-        for weight in lm.parameters():
-            if weight.requires_grad:  # it was made in the backbone's dtype
-                weight.data = weight.data.float()
-        common.keep_lora_inputs(lm)
+        add_lora(lm, args)
     if args.use_adapter:
-        layers = [layer for layer in lm.modules() if hasattr(layer, "mlp")]
-        layers = layers or [layer for layer in lm.modules() if hasattr(layer, "fc2")]
-        if not layers:
-            raise UserError(f"--use_adapter finds no feed-forward block (mlp, or fc1 and fc2) in {config.model_type}")
-        for layer in layers:
-            first, last = (layer.mlp, layer.mlp) if hasattr(layer, "mlp") else (layer.fc1, layer.fc2)
-            layer.adapter = Adapter(first, last, config.hidden_size, args)
+        add_adapters(lm, args)
     return RMT(lm, args)
 
 
@@ -646,7 +667,8 @@ class Example(NamedTuple):
         tokens = np.full(high - low, BLANK, np.int64)
         start = 0
         for piece in self.pieces:
-            first, last = max(low, start), min(high, start + len(piece))
+            first = max(low, start)
+            last = min(high, start + len(piece))
             if first < last:
                 tokens[first - low : last - low] = piece[first - start : last - start]
             start += len(piece)
@@ -682,19 +704,25 @@ def spanning(ids: np.ndarray, examples: Sequence[Example], spans: np.ndarray) ->
 
 class Corpus:
     def __init__(self, tokens: np.ndarray, args: Args) -> None:
-        self.tokens, self.args, self.size = tokens, args, segment_length(args)
+        self.tokens = tokens
+        self.args = args
+        self.size = segment_length(args)
 
     def sample(self, n: int, start: int, count: int) -> Windows:
         """Training windows of n segments, from place `start` of the seeded order."""
         length = n * self.size
         stride = length if self.args.sum_loss else self.size
-        picks = common.order((len(self.tokens) - 1 - length) // stride + 1, self.args.seed, start, count)
+        windows = (len(self.tokens) - 1 - length) // stride + 1
+        picks = common.order(windows, self.args.seed, start, count)
         return Windows(picks * stride, length, length - stride)
 
     def cover(self, n: int) -> Iterator[Windows]:
         """Windows that score each token once. The first have less history, and the last may be short."""
-        end, length = len(self.tokens) - 1, n * self.size
-        stride = end if self.args.stream else length if self.args.sum_loss else self.size
+        end = len(self.tokens) - 1
+        length = n * self.size
+        stride = length if self.args.sum_loss else self.size
+        if self.args.stream:
+            stride = end
         scored_from = np.arange(0, end, stride)
         starts = np.maximum(scored_from - max(length - stride, 0), 0)
         shapes = zip(np.minimum(scored_from + stride, end) - starts, scored_from - starts, starts, strict=True)
@@ -719,7 +747,8 @@ class Book:
 
     def hide(self, sentences: list[np.ndarray], length: int, rng: np.random.Generator) -> list[np.ndarray]:
         """`length` tokens of the book with these sentences, in their order, at random boundaries of its own."""
-        size, count = len(self.tokens), len(self.starts)
+        size = len(self.tokens)
+        count = len(self.starts)
         first = int(rng.integers(count))
         low = int(self.starts[first])
         laps, rest = divmod(low + length, size)
@@ -749,8 +778,12 @@ class Questions:
     """Questions about texts, which a book may lengthen to n segments. Each starts with a fresh memory."""
 
     def __init__(self, records: list[Record], book: Book | None, ends_sentence: np.ndarray, args: Args) -> None:
-        self.records, self.book, self.ends_sentence = records, book, ends_sentence
-        self.args, self.size, self.count = args, segment_length(args), len(records)
+        self.records = records
+        self.book = book
+        self.ends_sentence = ends_sentence
+        self.args = args
+        self.size = segment_length(args)
+        self.count = len(records)
         self.by_length = np.argsort([len(record.context) for record in records], kind="stable")
 
     def example(self, i: int, length: int, seed: list[int]) -> Example:
@@ -787,9 +820,11 @@ class Questions:
         return np.stack([example.tokens(low - begin, high - begin) for example, begin in rows])
 
 
-THINGS, LOOKS = "grass sky sun road river house door field".split(), "green blue warm long wide old open quiet".split()
+THINGS = "grass sky sun road river house door field".split()
+LOOKS = "green blue warm long wide old open quiet".split()
 KEY_ALPHABETS = "0123456789", "BCDEFGHJKL", "pqrstuvwxy"  # a key is one symbol of each, such as 7 K q
-FACT, QUESTION = " The pass key is", " What is the pass key ?"
+FACT = " The pass key is"
+QUESTION = " What is the pass key ?"
 
 
 class PassKeys(Questions):
@@ -799,21 +834,27 @@ class PassKeys(Questions):
         def encode(text: str) -> np.ndarray:
             return np.array(tokenizer.encode(text, add_special_tokens=False))
 
-        rng, self.args, self.size = np.random.default_rng(seed), args, segment_length(args)
+        rng = np.random.default_rng(seed)
+        self.args = args
+        self.size = segment_length(args)
         sentences = zip(rng.choice(THINGS, 5000), rng.choice(LOOKS, 5000), strict=True)
         self.tokens = encode("".join(f" The {thing} is {look} ." for thing, look in sentences))
-        self.offsets, self.depths = rng.integers(len(self.tokens), size=count), rng.random((count, 2))
+        self.offsets = rng.integers(len(self.tokens), size=count)
+        self.depths = rng.random((count, 2))
         symbols = [[encode(f" {symbol}") for symbol in alphabet] for alphabet in KEY_ALPHABETS]
         if any(len(set(map(len, codes))) > 1 or len(set(map(tuple, codes))) < len(codes) for codes in symbols):
             raise UserError("this tokenizer can't spell all pass keys at one length: pass --data instead")
         self.keys = np.hstack([rng.choice(codes, count) for codes in symbols])
         self.facts = np.hstack([np.tile(encode(FACT), (count, 1)), self.keys, np.tile(encode(" ."), (count, 1))])
         self.endings = np.hstack([np.tile(encode(QUESTION + FACT), (count, 1)), self.keys])
-        self.count, self.by_length = count, np.arange(count)
+        self.count = count
+        self.by_length = np.arange(count)
 
     def example(self, i: int, length: int, seed: list[int]) -> Example:
         """The fact lies whole in one segment, in place of the filler there."""
-        fact, ending, offset = self.facts[i], self.endings[i], int(self.offsets[i])
+        fact = self.facts[i]
+        ending = self.endings[i]
+        offset = int(self.offsets[i])
         question_at = length + 1 - len(ending)
         segment = int(self.depths[i, 0] * (length // self.size - 1))
         room = min(self.size, question_at) - len(fact)  # in a lone segment, the question takes its share
@@ -849,7 +890,8 @@ def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
     """The joined parts, in pieces for the tokenizer. A piece ends before a space, where tokens end too."""
     text = ""
     for part in parts:
-        text, at = text + part, 0
+        text = text + part
+        at = 0
         while len(text) - at > size:
             word_end = re.search(r"\S \S", text[at + size // 2 : at + size])
             cut = at + size // 2 + word_end.start() + 1 if word_end else at + size
@@ -903,7 +945,8 @@ def cached_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
     return common.cached_tokens([source], tokenizer, args.text_field, content, args)
 
 
-CONTEXTS, ANSWERS = ("input", "context"), ("target", "answer")
+CONTEXTS = ("input", "context")
+ANSWERS = ("target", "answer")
 QUESTION_FIELDS = [*CONTEXTS, "question", *ANSWERS]
 
 
@@ -939,7 +982,8 @@ def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
 
 def read_records(source: Any, tokenizer: Any, args: Args) -> list[Record]:
     tokens = np.asarray(common.cached_tokens([source], tokenizer, "questions", encode_records(source, tokenizer), args))
-    records, at = [], 0
+    records = []
+    at = 0
     while at < len(tokens):
         bounds = at + 3 + np.cumsum([0, *tokens[at : at + 3]])
         records.append(Record(*(tokens[low:high] for low, high in itertools.pairwise(bounds))))
@@ -952,7 +996,8 @@ def load_books(args: Args, tokenizer: Any, ends_sentence: np.ndarray) -> dict[st
     sources = common.list_splits(args.filler)
     texts = {split: cached_tokens(source, tokenizer, args) for split, source in sources.items()}
     first, *others = texts.values()
-    fingerprint, notes = common.digest(first), common.origin(args).notes
+    fingerprint = common.digest(first)
+    notes = common.origin(args).notes
     if common.trains(args):
         notes["filler"] = fingerprint
     if others:  # a folder with splits of its own
@@ -1003,7 +1048,8 @@ def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str
         if split != "train" and args.eval_tokens:
             tokens[split] = text[: args.eval_tokens + 1]
         dropped = len(text) - len(tokens[split])
-        say(f"{split}: kept {len(tokens[split]):,} tokens, dropped {dropped:,}" + " past --eval_tokens" * bool(dropped))
+        reason = " past --eval_tokens" if dropped else ""
+        say(f"{split}: kept {len(tokens[split]):,} tokens, dropped {dropped:,}{reason}")
     return {split: Corpus(text, args) for split, text in tokens.items()}
 
 
@@ -1020,8 +1066,10 @@ def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
         return load_corpus(sources, tokenizer, args)
     if args.stream:
         raise UserError("--stream needs --data: without it this is the pass-key demo")
-    train, val = PassKeys(tokenizer, 2**17, [args.seed, 0], args), PassKeys(tokenizer, args.eval_keys, [1, 1], args)
-    if segment_length(args) < (needed := max(val.facts.shape[1], val.endings.shape[1])):
+    train = PassKeys(tokenizer, 2**17, [args.seed, 0], args)
+    val = PassKeys(tokenizer, args.eval_keys, [1, 1], args)
+    needed = max(val.facts.shape[1], val.endings.shape[1])
+    if segment_length(args) < needed:
         raise UserError(f"the pass-key task needs segments of {needed} tokens: raise --input_size")
     return dict(train=train, val=val)
 
@@ -1039,7 +1087,8 @@ def fingerprint(data: dict[str, Data]) -> str:
 
 def fetch(data: Data, args: Args, step: int, device: torch.device) -> list[tuple[Tensor, Windows]]:
     """This rank's micro-batches for an update."""
-    done, count = min(step - 1, args.steps - 1), common.global_batch(args)
+    done = min(step - 1, args.steps - 1)
+    count = common.global_batch(args)
     warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
     if isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
@@ -1066,7 +1115,9 @@ def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> 
 
     The memory that it returns is the one that the first scored segment starts with.
     """
-    args, device, size = model.args, model.memory.device, model.segment_length
+    args = model.args
+    device = model.memory.device
+    size = model.segment_length
     scored_from = windows.history // size * size
     if args.sliding_window:
         lows = [0]
@@ -1096,10 +1147,12 @@ def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> 
 def answer_of(model: RMT, windows: Windows, row: int, memory: Tensor, stop: int) -> list[int]:
     """The model's own answer to one question of a batch, going on from the memory that `read_windows` kept."""
     assert windows.spans is not None
-    args, example = model.args, windows.examples[row]
+    args = model.args
+    example = windows.examples[row]
     begin, last_of_question, _ = windows.spans[row].tolist()
     scored_from = windows.history // model.segment_length * model.segment_length
-    reader, start = Reader(model), 0
+    reader = Reader(model)
+    start = 0
     if scored_from > begin and not args.sliding_window:
         start = scored_from - begin
         reader.memory = memory[row : row + 1]
@@ -1153,7 +1206,8 @@ def write_predictions(path: Path, data: Questions, answers: dict[int, list[int]]
 
 def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str, float]:
     """Each split at each length, with the memory and with the memory reset at every segment."""
-    args, results = model.args, dict[str, float]()
+    args = model.args
+    results = dict[str, float]()
     for split in [split for split in ("val", "test") if split in data]:
         source = data[split]
         is_users = type(source) is Questions
@@ -1184,7 +1238,8 @@ def show_examples(model: RMT, tokenizer: Any, data: Data) -> None:
     examples = (one for windows in data.cover(model.args.max_n_segments) for one in windows.split(1))
     for windows in itertools.islice(examples, model.args.show_valid_examples):
         tokens = data.read(windows, 0, min(windows.length, windows.history + 24) + 1)[0].tolist()
-        prompt, truth = tokens[: windows.history + 1], tokens[windows.history + 1 :]
+        prompt = tokens[: windows.history + 1]
+        truth = tokens[windows.history + 1 :]
         texts = [tokenizer.decode(ids) for ids in (prompt[-24:], truth, generate(model, prompt, len(truth)))]
         say("after {!r}\n   text: {!r}\n  model: {!r}".format(*texts))
 
@@ -1205,7 +1260,8 @@ class Reader:
             return self.advance(tokens)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        model, size = self.model, self.model.segment_length
+        model = self.model
+        size = self.model.segment_length
         self.tokens = torch.cat([self.tokens, tokens], dim=1)
         if model.args.sliding_window:
             self.tokens = self.tokens[:, -size * model.args.max_n_segments :]
@@ -1242,9 +1298,13 @@ def generate(
     new: list[int] = []
     while len(new) < max_new_tokens:
         logits = reader.read(tokens)
-        logits, ids = logits.topk(min(top_k or len(logits), len(logits)) if temperature else 1)
-        tokens = ids[torch.multinomial((logits / (temperature or 1)).softmax(-1), 1)][None]
-        if (token := int(tokens)) == stop:
+        V = len(logits)
+        candidates = min(top_k or V, V) if temperature else 1
+        logits, ids = logits.topk(candidates)
+        probabilities = (logits / (temperature or 1)).softmax(-1)
+        tokens = ids[torch.multinomial(probabilities, 1)][None]  # (1, 1)
+        token = int(tokens)
+        if token == stop:
             break
         new.append(token)
     return new
@@ -1379,7 +1439,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
 
     if not args.model:
         run.also_save |= common.named_weights(model).keys() - {"memory"}  # frozen random weights are nowhere else
-    if not (weights := [weight for weight in model.parameters() if weight.requires_grad]):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
         raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
     optimizer = build_optimizer(weight_groups(model, weights), args)
     run.start(model, optimizer, scaler, fingerprint(data))

@@ -326,7 +326,8 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
 
     if "config" in extra:
         config = AutoConfig.for_model(**json.loads(extra["config"]))
-    elif name := args.config or args.model:
+    elif args.config or args.model:
+        name = args.config or args.model
         with common.blame(f"can't load {name} {common.advice_on(name)}"):
             config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
         if not config.is_encoder_decoder:
@@ -341,7 +342,8 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
     for name in ("dropout", "dropout_rate"):
         if args.dropout is not None and hasattr(config, name):
             setattr(config, name, args.dropout)
-    if args.max_length > (limit := getattr(config, "max_position_embeddings", math.inf)):
+    limit = getattr(config, "max_position_embeddings", math.inf)
+    if args.max_length > limit:
         raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
     return config
 
@@ -351,9 +353,12 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
 
     if not args.model and "config" not in extra:
         if not (args.config and args.tokenizer and config.vocab_size >= len(tokenizer)):
-            config.vocab_size, config.forced_bos_token_id, config.forced_eos_token_id = len(tokenizer), None, None
+            config.vocab_size = len(tokenizer)
+            config.forced_bos_token_id = None
+            config.forced_eos_token_id = None
             config.decoder_start_token_id = tokenizer.eos_token_id
-        config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+        config.pad_token_id = tokenizer.pad_token_id
+        config.eos_token_id = tokenizer.eos_token_id
         config.bos_token_id = tokenizer.bos_token_id
     if config.pad_token_id is None:
         config.pad_token_id = tokenizer.eos_token_id
@@ -447,9 +452,11 @@ def list_sources(data: str, suffixes: list[str]) -> dict[str, Any]:
 
     if Path(data).is_dir() and suffixes and any(map(side_of, Path(data).rglob("*"))):
         source, target = (common.list_splits(data, f".{suffix}") for suffix in suffixes)
-        if lone := {"train", "val"} & (source.keys() ^ target.keys()):
+        lone = {"train", "val"} & (source.keys() ^ target.keys())
+        if lone:
             raise UserError(f"{data} has only one side of the {lone.pop()} split: add the other, or remove it")
-        if lone_test := {"test"} & (source.keys() ^ target.keys()):
+        lone_test = {"test"} & (source.keys() ^ target.keys())
+        if lone_test:
             say(f"warning: {data}: left out the {lone_test.pop()} split, which has only one side")
         files = {s: [*common.files_of(source[s]), *common.files_of(target[s])] for s in source if s in target}
         return {split: both_sides(files[split]) for split in files}
@@ -646,7 +653,8 @@ class Spans(Pairs):
         self.size = max(min(args.max_length - 2, args.max_tokens // 2), 1)
         vocabulary = tokenizer.get_vocab()
         self.sentinels = np.array([vocabulary[name] for name in SENTINELS if name in vocabulary])
-        if len(self.sentinels) < (needed := noise_counts(self.size, args)[1]):
+        needed = noise_counts(self.size, args)[1]
+        if len(self.sentinels) < needed:
             problem = f"span corruption needs {needed} <extra_id_N> tokens and the tokenizer has {len(self.sentinels)}"
             raise UserError(f"{problem}: use T5's or a new one, or lower --max_length")
         starts = np.arange(0, len(tokens), self.size)
@@ -809,7 +817,8 @@ def evaluate(model: Seq2Seq, data: Pairs) -> float:
 
 def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> tuple[dict[str, float], float]:
     """Given a tokenizer, with greedy BLEU on a sample that is spread evenly over the lines."""
-    args, pairs = model.args, data["val"]
+    args = model.args
+    pairs = data["val"]
     metrics = dict(val_loss=evaluate(model, pairs))
     if tokenizer and pairs.texts and args.bleu_examples and has_sacrebleu():
         stride = math.ceil(len(pairs.texts) / args.bleu_examples)
@@ -840,9 +849,11 @@ def length_cap(source_length: int, config: Any, args: Args) -> int:
 
 def end_at(caps: Tensor, eos: int, tokens: Tensor, scores: Tensor) -> Tensor:
     """A logits processor. Each line has its own cap, so its output doesn't depend on its batch."""
-    over = caps.repeat_interleave(len(scores) // len(caps))[:, None] < tokens.shape[1]
-    is_end = torch.arange(scores.shape[1], device=scores.device) == eos
-    return torch.where(over, torch.where(is_end, scores.clamp(min=-1e4), -math.inf), scores)
+    beams = len(scores) // len(caps)
+    over = caps.repeat_interleave(beams)[:, None] < tokens.shape[1]  # (B x beams, 1)
+    is_end = torch.arange(scores.shape[1], device=scores.device) == eos  # (V,)
+    only_the_end = torch.where(is_end, scores.clamp(min=-1e4), -math.inf)
+    return torch.where(over, only_the_end, scores)
 
 
 @torch.no_grad()
@@ -850,7 +861,8 @@ def translate(
     model: Seq2Seq, tokenizer: Any, lines: list[str], sources: Sequence[Any], greedy: bool = False
 ) -> list[str]:
     """One line out for each line in, in order, on every rank. `sources` are the lines' tokens."""
-    args, lm = model.args, model.eval().lm
+    args = model.args
+    lm = model.eval().lm
     by_length = sorted((i for i, line in enumerate(lines) if line), key=lambda i: -len(sources[i]))
     options: dict[str, Any] = dict(do_sample=False)
     if greedy:

@@ -39,10 +39,10 @@ DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=2500, story_warmup=0.4, curriculum=[2, 2, 2, 3, 4, 6, 8], vary_n_segments=True, batch_size=32)
+TINY |= dict(steps=2800, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
 TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
-TINY |= dict(weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
-TINY_ASSOCIATIVE = TINY | dict(memory_noise=6.0)
+TINY |= dict(batch_size=32, weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
+TINY_ASSOCIATIVE = TINY | dict(memory_noise=12.0)
 MEMORIES = ["paper", "gated", "associative"]
 PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
 PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
@@ -185,7 +185,7 @@ class RMT(nn.Module):
             self.gate = nn.Parameter(0.1 * embeddings.std() * torch.ones(d))
         self.layers = decoder_layers(lm) if self.kind == "associative" else []
         width = lm.config.get_text_config().hidden_size
-        self.associations = nn.ModuleList(Association(width, args.key_width) for _ in self.layers)
+        self.associations: Any = nn.ModuleList(Association(width, args.key_width) for _ in self.layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
@@ -214,7 +214,6 @@ class RMT(nn.Module):
             normalised = torch.tanh(written.float() / (typical + 1e-6))
             return self.memory + self.gate * normalised
         matrices = []
-        association: Any
         for i, association in enumerate(self.associations):
             matrices.append(association.write(memory[:, i], layer_outputs[i], noise))
         return torch.stack(matrices, dim=1)
@@ -244,7 +243,11 @@ class RMT(nn.Module):
                     hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
                 loss = wrong = x.new_zeros(())
         if write:
-            memory = self.next_memory(memory, hidden[:, end:], [h[:, end:] for h in layer_outputs], noise)
+            written = [h[:, end:] for h in layer_outputs]  # (B, M, d) for each layer
+            memory = self.next_memory(memory, hidden[:, end:], written, noise)
+            if noise:
+                for association, m in zip(self.associations, written, strict=True):
+                    loss = loss + association.cost_of_writing(m)
         return memory, loss, wrong
 
     def forward(
@@ -298,6 +301,7 @@ class Association(nn.Module):
     """One layer's associative memory. Its state is (B, 6k, d + 1): the matrix A, with the normaliser z beside it."""
 
     EPS = 1e-5
+    WRITE_COST = 0.004  # in the loss, under --memory_noise
 
     def __init__(self, d: int, k: int) -> None:
         super().__init__()
@@ -344,6 +348,10 @@ class Association(nn.Module):
             is_empty = (state[..., -1:] == 0).all(1, keepdim=True)
             gamma = gamma.masked_fill(is_empty, 1.0)
             return state + keys.mT @ torch.cat([change, gamma], dim=-1)
+
+    def cost_of_writing(self, m: Tensor) -> Tensor:
+        """Without it, a model writes every segment under a spare key, and that slowly leaks into the others."""
+        return self.WRITE_COST * F.softplus(self.strength(m).float()).sum()
 
 
 def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -443,8 +451,7 @@ def associating(model: RMT, memory: Tensor) -> Iterator[list[Tensor]]:
     outputs: list[Tensor] = []
 
     def read(i: int, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        association: Any = model.associations[i]
-        return association.read(memory[:, i], inputs[0]), *inputs[1:]
+        return model.associations[i].read(memory[:, i], inputs[0]), *inputs[1:]
 
     def collect(layer: nn.Module, inputs: Any, output: Any) -> None:
         outputs.append(output[0] if isinstance(output, tuple) else output)

@@ -32,7 +32,8 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 # ---- Flags
 
 # The defaults of the built-in sizes, which start from nothing.
-SCRATCH = dict(optim="muon", average=0.1, max_tokens=2048, steps=2000, warmup=0.05, weight_decay=0.1, eval_every=500)
+SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
+SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3200, eval_every=800)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
 DEMO |= dict(optim="muon", average=0.1)
 # Encoder layers, decoder layers, width, feed-forward width.
@@ -140,7 +141,7 @@ def usual_rate(args: Args) -> float:
     if args.config:
         return 7e-4
     width = SIZES[args.size][2]
-    return (0.8 if args.optim == "muon" else 0.25) / width
+    return (1.1 if args.optim == "muon" else 0.25) / width
 
 
 def has_sacrebleu() -> bool:
@@ -337,7 +338,8 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
         side = dict(ffn_dim=inner, attention_heads=max(d // 64, 4), layerdrop=0.0)
         sides = {f"{name}_{key}": value for name in ("encoder", "decoder") for key, value in side.items()}
         sides |= dict(encoder_layers=encoder, decoder_layers=decoder)
-        config = M2M100Config(d_model=d, init_std=(2 * d) ** -0.5, attention_dropout=0.0, **sides)
+        config = M2M100Config(d_model=d, init_std=(8 * d) ** -0.5, attention_dropout=0.0, **sides)
+        config.activation_function = "gelu"
         config.max_position_embeddings = max(1024, 2 * args.max_length)
     for name in ("dropout", "dropout_rate"):
         if args.dropout is not None and hasattr(config, name):

@@ -167,3 +167,13 @@ def test_an_untrained_memory_leaves_a_pretrained_model_its_perplexity(hub, kind)
     with torch.no_grad():
         alone = F.cross_entropy(model.lm(tokens[:, :-1].view(4, 124)).logits.flatten(0, 1), tokens[0, 1:])
         assert math.exp(model(tokens, 0)[1] / 496 - alone) < 1.1
+
+
+def test_under_noise_each_write_costs_its_strength(lab):
+    model, tokens = build(lab, "llama", ASSOCIATIVE).eval(), random_tokens(3, 4 * S + 1)
+    for association in model.associations:  # the values are zero still, so only the cost tells the two apart
+        association.strength.weight.data.zero_()
+        association.strength.bias.data.fill_(2.0)
+    writes = 3 * 3 * len(model.associations) * M  # windows x segments that write x layers x memory tokens
+    added = model(tokens, 0, noise=1.0)[1] - model(tokens, 0)[1]
+    assert added.item() == pytest.approx(0.004 * writes * math.log(1 + math.exp(2)), rel=1e-2)

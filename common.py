@@ -1,9 +1,9 @@
 """Plumbing for the four scripts. Nothing here belongs to a method, and nothing here runs a model.
 
-The first three sections are all that a reader needs: DDP setup and the scaler, the functions of the seed and the step,
-and checkpoints. Each of the others can be skipped until you need it. In order, they are:
+Read the first three sections: DDP setup and the scaler, the functions of the seed and the step, and checkpoints.
+Each of the others can be skipped until you need it. In order, they are:
 
-    the run            what the loop asks, logs and saves
+    the run            `Run`, which the loops ask what is due, and which logs and saves for them
     the run folder     its guards, and exports
     messages, flags    errors without tracebacks, and which value of a flag wins
     models             loading them and their tokenizers, the token cache, and Muon
@@ -76,7 +76,7 @@ def world() -> int:
 def setup(args: Args) -> torch.device:
     """Choose the device, join the process group and seed."""
     device = torch.device("cpu")
-    if args.device == "cuda" or args.device == "auto" and torch.cuda.is_available():
+    if args.device == "cuda" or (args.device == "auto" and torch.cuda.is_available()):
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
             raise UserError(f"there is no GPU {device.index}: lower --nproc_per_node, or pass --device cpu")
@@ -89,7 +89,8 @@ def setup(args: Args) -> torch.device:
     if world() > 1 and not dist.is_initialized():
         timeout = timedelta(hours=6)  # the others wait while rank 0 tokenises
         store = next(dist.rendezvous("env://", timeout=timeout))[0]
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # hides stale keys
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(attempt, store)  # hides the keys left from before torchrun restarted us
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # host numbers never wait for the GPU
         dist.init_process_group(backend, store=store, rank=rank(), world_size=world(), timeout=timeout)
         atexit.register(dist.destroy_process_group)
@@ -188,7 +189,10 @@ def gather(items: list[T]) -> list[T]:
     hands = [items] * world()
     if world() > 1:
         dist.all_gather_object(hands, items)
-    return [hand[i] for i in range(max(map(len, hands))) for hand in hands if i < len(hand)]
+    gathered = []
+    for i in range(max(map(len, hands))):
+        gathered += [hand[i] for hand in hands if i < len(hand)]
+    return gathered
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -241,7 +245,8 @@ def order(size: int, seed: int, start: int, count: int) -> np.ndarray:
 
 
 def global_batch(args: Args) -> int:
-    return int(vars(args).get("batch_size", 1) * args.grad_accum * world())
+    batch_size = vars(args).get("batch_size", 1)  # seq2seq counts whole batches
+    return int(batch_size * args.grad_accum * world())
 
 
 def seed_dropout(args: Args, step: int, micro: int) -> None:
@@ -263,7 +268,7 @@ def learning_rate(args: Args, step: int) -> float:
         "inverse_sqrt": (max(warmup, 1) / step) ** 0.5,
         "warmup_stable_decay": min((1 - done) / 0.3, 1),  # flat, then down over the last 30%
     }
-    return args.lr * decay.get(args.schedule, 1.0)
+    return args.lr * decay.get(args.schedule, 1.0)  # the others are constant
 
 
 # ---- Checkpoints
@@ -314,7 +319,7 @@ def read_checkpoint(source: str | Path, script: str | None) -> dict[str, Any]:
     """With no `script`, any script's checkpoint will do."""
     path = best_file(source)
     if not path:
-        raise UserError(f"no checkpoint at {source}: name a run folder or a .pt file")
+        raise UserError(f"no checkpoint at {source}: name a run folder, a .pt file or a folder that --export wrote")
     with blame(f"{path} is damaged or is no checkpoint (--resume takes another snapshot)"):
         if path.name == EXPORT_FLAGS:
             saved = read_export(path)
@@ -328,7 +333,8 @@ def read_checkpoint(source: str | Path, script: str | None) -> dict[str, Any]:
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}  # as before LoRA
+    """By the names that they had before peft wrapped their layers."""
+    return {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -353,7 +359,7 @@ def load_weights(model: nn.Module, tensors: dict[str, Tensor], allow_new: bool =
 
 def restore(model: nn.Module, saved: dict[str, Any], allow_new: bool = False) -> None:
     """Load a checkpoint or an export. The weights in an export's stock files came in with --model."""
-    stock = saved.get("stock_prefix", ())
+    stock = saved.get("stock_prefix", ())  # a checkpoint has none, and no name starts with ()
     loaded = {name: weight for name, weight in named_weights(model).items() if name.startswith(stock)}
     load_weights(model, loaded | saved["model"], allow_new)
 
@@ -407,7 +413,7 @@ class Run:
             if not args.init_from:  # it has done its work and may be left out
                 may_change.add("init_from")
             fixed = {name: value for name, value in vars(args).items() if name not in may_change}
-            refuse_changes(origin(args).earlier | self.saved["args"], fixed, str(self.source))
+            refuse_changes(origin(args).earlier | self.saved["args"], fixed, str(self.source), origin(args).texts)
         if args.eval_only:
             self.out = self.folder.open_for_scores()
 
@@ -839,11 +845,11 @@ def make_portable(run: Run, folder: Path, tensors: dict[str, Tensor], stock_pref
     """
     from safetensors.torch import save_file
 
-    def portable(value: Any) -> Any:
-        return f"./{Path(value).name}" if isinstance(value, str) and os.path.isabs(value) else value
-
-    once = origin(run.args).named("once")
-    args = {name: portable(value) for name, value in vars(run.args).items() if name not in once}
+    known = origin(run.args)
+    args = {name: value for name, value in vars(run.args).items() if known.kinds.get(name) != "once"}
+    for name, value in args.items():
+        if name not in known.texts and isinstance(value, str) and os.path.isabs(value):
+            args[name] = f"./{Path(value).name}"
     if tensors:
         save_file({name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}, folder / EXPORT_TENSORS)
     about = dict(
@@ -854,6 +860,7 @@ def make_portable(run: Run, folder: Path, tensors: dict[str, Tensor], stock_pref
         extra={name: value for name, value in run.extra.items() if name not in ("config", "tokenizer")},
         notes={name: value for name, value in origin(run.args).notes.items() if name != "base" or "model" not in flags},
         stock_prefix=stock_prefix,
+        texts=sorted(name for name in known.texts if str(args.get(name)).startswith("./")),
         run=digest(str(run.out.resolve())),
         files=sorted({EXPORT_FLAGS, "README.md", *(file.name for file in folder.iterdir())}),
     )
@@ -865,7 +872,7 @@ def read_export(path: Path) -> dict[str, Any]:
 
     saved = json.loads(path.read_text())
     for name, value in saved["args"].items():
-        if isinstance(value, str) and value.startswith("./"):
+        if name not in saved["texts"] and isinstance(value, str) and value.startswith("./"):
             saved["args"][name] = os.path.abspath(path.parent / value)
     return saved | dict(model=load_file(path.with_name(EXPORT_TENSORS)) if EXPORT_TENSORS in saved["files"] else {})
 
@@ -1022,6 +1029,11 @@ def number(kind: type, low: float, high: float = sys.float_info.max) -> Callable
     return convert
 
 
+def as_flags(values: dict[str, Any]) -> str:
+    """For --help, a line a flag."""
+    return "\n".join(f"  --{name} {value}" for name, value in values.items())
+
+
 def boolean(text: str) -> bool:
     return bool(["false", "true", "0", "1", "no", "yes"].index(text.lower()) % 2)
 
@@ -1052,7 +1064,7 @@ BOOL: dict[str, Any] = dict(type=boolean, nargs="?", const=True, metavar="BOOL")
 SWITCH: dict[str, Any] = dict(BOOL, default=False)
 SCHEDULES = ["constant", "linear", "cosine", "inverse_sqrt", "constant_with_warmup", "cosine_with_restarts"]
 SCHEDULES += ["warmup_stable_decay"]
-# How flags are treated in a script that gives `resolve` a list of its model flags, and doesn't mark each flag.
+# Copies of earlier scripts give `resolve` a list of their model flags, and don't mark each flag. They get these.
 BACKBONE = ["model", "model_cfg", "config", "size", "tokenizer", "vocab_size"]
 ONE_OFF = set("out resume eval_only generate device dtype compile tensorboard trust_remote_code cache_dir".split())
 FREE = ONE_OFF | set("steps epochs log_every eval_every save_every keep patience".split())
@@ -1070,6 +1082,7 @@ class Origin:
     given: set[str] = field(default_factory=set)  # those, and the typed ones
     notes: dict[str, Any] = field(default_factory=dict)  # fingerprints of the base model and the hold-out
     marked: bool = True
+    texts: set[str] = field(default_factory=set)  # flags that are never paths, even if they start with a slash
 
     def named(self, *kinds: str) -> set[str]:
         return {name for name, kind in self.kinds.items() if kind in kinds}
@@ -1120,6 +1133,8 @@ class Section:
     def __call__(self, *names: str, kind: str = "model", was: Any = ..., **options: Any) -> None:
         name = self.group.add_argument(*names, **options).dest
         self.parser.kinds[name] = kind
+        if options.get("type") is not place:
+            self.parser.texts.add(name)
         if was is not ...:
             self.parser.was[name] = was
 
@@ -1133,6 +1148,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, None, [], Help, allow_abbrev=False)
         self.kinds: dict[str, str] = {}
         self.was: dict[str, Any] = {}
+        self.texts: set[str] = set()
         self.preset: Callable[[Args], dict] = lambda args: {}  # defaults that depend on other flags
         self.foreign: dict[str, tuple[str, str]] = {}  # the reference code's flags that we lack: see `refuse`
 
@@ -1156,7 +1172,8 @@ class Parser(argparse.ArgumentParser):
 
     def describe(self) -> tuple[dict[str, Any], Origin]:
         defaults = vars(self.parse_args([]))
-        return defaults, Origin(dict.fromkeys(defaults, "model") | self.kinds, defaults | self.was)
+        kinds = dict.fromkeys(defaults, "model") | self.kinds
+        return defaults, Origin(kinds, defaults | self.was, texts=self.texts)
 
     def resolve(
         self,
@@ -1223,7 +1240,7 @@ def inherited_flags(args: Args, typed: dict[str, Any], model_flags: list[str], s
     about.notes = dict(checkpoint.get("notes", {}))
     if not (own and trains(args)):  # Run checks a resumed run, once the script has settled its flags
         locked = about.named("base", "model") if own else about.named("base")
-        refuse_changes(saved, {name: value for name, value in typed.items() if name in locked}, source)
+        refuse_changes(saved, {name: value for name, value in typed.items() if name in locked}, source, about.texts)
 
     names = about.named("base", "model")
     if not trains(args) or own and about.marked:
@@ -1238,9 +1255,10 @@ def inherited_flags(args: Args, typed: dict[str, Any], model_flags: list[str], s
     return {name: saved[name] for name in names}
 
 
-def refuse_changes(saved: dict[str, Any], now: dict[str, Any], source: str | Path) -> None:
+def refuse_changes(saved: dict[str, Any], now: dict[str, Any], source: str | Path, texts: Collection[str] = ()) -> None:
     """A path that is gone may change, since what it named has moved."""
-    changed = [name for name in now if saved.get(name, now[name]) != now[name] and not is_gone(saved[name])]
+    changed = [name for name in now if saved.get(name, now[name]) != now[name]]
+    changed = [name for name in changed if name in texts or not is_gone(saved[name])]
     if changed:
         changes = ", ".join(f"--{name} {saved[name]} (now {now[name]})" for name in changed)
         raise UserError(f"{source} was trained with {changes}: restore that, or choose another --out")

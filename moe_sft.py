@@ -16,9 +16,10 @@ import json
 import math
 import os
 import re
+import runpy
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,7 +142,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
 
 class Experts(nn.Module):
-    """One layer's router and adapters. Each matrix is stacked over the experts."""
+    """One layer's router and adapters. Each matrix is stacked over the experts.
+
+        output = h + scale * sum over the k chosen e of  gate_e * up_e(gelu(down_e(h)))
+
+    All experts share the stock feed-forward block, which turns x into h, and differ only in an adapter after it.
+    So the router reads x, as in any mixture of experts, and the adapters read h.
+    """
 
     def __init__(self, d: int, args: Args) -> None:
         super().__init__()
@@ -153,7 +160,7 @@ class Experts(nn.Module):
         bound = d**-0.5  # as nn.Linear starts
         self.down = nn.Parameter(torch.empty(E, r, d).uniform_(-bound, bound))
         self.up = nn.Parameter(torch.zeros(E, r, d))  # so training begins at the dense model
-        self.choices: list[tuple[Tensor, Tensor]] | None = None  # a list while `collecting`
+        self.choices: list[tuple[Tensor, Tensor]] | None = None  # recorded for the balance loss, while `collecting`
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         """`x` is the feed-forward block's input and `h` its output, both (N, d)."""
@@ -226,10 +233,13 @@ class MoE(nn.Module):
         self.lm = lm  # with LoRA, and with the experts hooked onto its layers
         self.args = args
         self.experts = lm.get_base_model().experts
-        self.attention = "packed"  # or "varlen" or "apart", as `enable_packing` finds
+        self.attention = "packed"  # how a row's examples are kept from seeing each other: see `run_packed`
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Cross-entropy and balance loss, both summed over scored tokens, and the (layers, E) routing counts."""
+        """Cross-entropy and balance loss, both summed over scored tokens, and the (layers, E) routing counts.
+
+        The loop minimises cross-entropy + balance_coef x balance loss.
+        """
         with collecting(self.experts) as choices:
             hidden = self.hidden_states(batch)  # (N, d)
         hidden = hidden.index_select(0, batch.scored)
@@ -255,8 +265,9 @@ class MoE(nn.Module):
 def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """E x the sum over experts of f x P, in each layer: 1 when the load is even, and E / k when it has collapsed.
 
-    P is an expert's mean probability, and f its share of the choices. `shares` gives f for the whole of the last
-    update, as (layers, E), so an example may keep to a few experts. Without it, f is each example's own.
+    P is an expert's mean probability, and f its share of the choices. `shares` gives f over the whole of the previous
+    update, as (layers, E). Then only the update must be even, and an example may keep to a few experts.
+    Without it, f is each example's own.
     """
     E = logits.shape[2]
     with torch.autocast(logits.device.type, enabled=False):
@@ -268,13 +279,14 @@ def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch, shares: Tensor | 
             f = counts / counts.sum(2, keepdim=True)
             balance = E * (f * P).sum(2).mean(0)  # (B,)
         else:
-            # The same sum, since P adds up to 1. But an even load now leaves no rounding noise for Adam to magnify.
+            # E sum f P = 1 + E sum (f - 1 / E) P, since P adds up to 1.
+            # In this form an even load has no gradient at all, and no rounding noise for Adam to magnify.
             excess = shares[:, None] - 1 / E
             balance = 1 + E * (excess * P).sum(2).mean(0)
 
         # An example weighs as much as in the cross-entropy, however the update is divided.
-        scored = batch.members.index_select(1, batch.scored).sum(1)  # (B,)
-        return balance @ scored, counts.sum(1)
+        scored_per_example = batch.members.index_select(1, batch.scored).sum(1)  # (B,)
+        return balance @ scored_per_example, counts.sum(1)
 
 
 # ---- Collecting the routing, and speed tricks. A first reading can skip these.
@@ -332,7 +344,12 @@ def chunked_loss(model: MoE, hidden: Tensor, targets: Tensor, chunk_logits: int)
 
 
 def run_packed(backbone: Any, batch: Batch, attention: str) -> Tensor:
-    """The (N, d) final hidden states."""
+    """The (N, d) final hidden states. `enable_packing` chooses the attention:
+
+    packed   one pass over the row, whose attention loops over the examples
+    varlen   the same, with one CUDA kernel in place of that loop
+    apart    a pass for each example, where other layers than attention mix positions too
+    """
     if attention == "apart":
         examples = batch.tokens.split(batch.lengths, dim=1)
         return torch.cat([backbone(tokens, use_cache=False).last_hidden_state[0] for tokens in examples])
@@ -468,7 +485,8 @@ def load_base(args: Args, device: torch.device) -> Any:
         compute = common.DTYPES[args.dtype]
         nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute)
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    if Path(args.model, MODELING_FILE).exists():  # an export: we take its stock part, and attach the experts ourselves
+    is_export = Path(args.model, MODELING_FILE).exists()
+    if is_export:  # we take its stock part, and attach the experts ourselves
         settings = json.loads(Path(args.model, "config.json").read_text())
         del settings["auto_map"]
         settings |= settings.pop("adapter_experts")["stock"]
@@ -482,7 +500,11 @@ def load_base(args: Args, device: torch.device) -> Any:
             text = config.get_text_config()
             text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
             options |= dict(config=text, key_mapping=TEXT_KEYS)
-    base = common.frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
+    with ExitStack() as restore:
+        if is_export:  # transformers would report the experts as left out
+            restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()
+        base = common.frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
     if "key_mapping" in options:
         base.was_multimodal = True
     for module in base.modules():
@@ -1349,7 +1371,7 @@ def export_merged(model: MoE, template: Template, run: common.Run) -> None:
 
 
 def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
-    """It gets the very code that trained, so a changed router is exported with its change."""
+    """It gets a copy of `Experts`, so a changed router is exported with its change."""
     if not type(lm).__module__.startswith("transformers."):
         raise UserError(f"--export needs a model that transformers has, and {args.model} brings its own code")
     parts: list[Any] = [Experts, feed_forward_layers, attach_experts]
@@ -1368,6 +1390,20 @@ def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
         AutoConfig=f"{module}.AdapterExpertsConfig", AutoModelForCausalLM=f"{module}.AdapterExpertsForCausalLM"
     )
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    check_modeling_file(folder / MODELING_FILE, Args(**config["adapter_experts"]), lm)
+
+
+@torch.no_grad()
+def check_modeling_file(file: Path, flags: Args, lm: Any) -> None:
+    """A changed `Experts` may use a name or a flag that the copy doesn't have."""
+    trained = lm.experts[0]
+    d = lm.config.hidden_size
+    x, h = torch.randn(2, 8, d, device=lm.device)
+    advice = "it has only the names in MODELING, and the flags that were added with plain flag(...)"
+    with common.blame(f"the export's copy of Experts doesn't work ({advice})"):
+        copy = runpy.run_path(str(file))["Experts"](d, flags).to(lm.device).eval()
+        copy.load_state_dict(trained.state_dict())
+        torch.testing.assert_close(copy(x, h), trained(x, h))
 
 
 # ---- Training

@@ -158,47 +158,40 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---- The method. B examples, sources of S and targets of T tokens, prompt length L and rank r, width d, K labels.
 
 
-class LabelTree(NamedTuple):
-    """K labels as a tree of their prefixes, so that one pass of the decoder over its N nodes scores them all."""
-
-    inputs: Tensor  # (N,) each node's token. The root has the start token
-    depths: Tensor  # (P + N,) positions, behind a decoder prompt of P vectors
-    sees: Tensor  # (P + N, P + N), true where the column is on the way to the row
-    nodes: Tensor  # (K, T) the node that predicts each token of each label
-    tokens: Tensor  # (K, T) those tokens
-    real: Tensor  # (K, T), false on padding
-
-
 class Batch(NamedTuple):
     source: Tensor  # (B, S)
     mask: Tensor  # (B, S), true on real tokens
     shifted: Tensor  # (B, T), the decoder's input
     scored: Tensor  # places of the real targets among the B x T
     targets: Tensor  # those targets
-    tree: LabelTree | None = None  # if the task's classes are ranked
+    tree: "LabelTree | None" = None  # if the task's classes are ranked
     classes: Tensor | None = None  # (B,) and then the right one of each example
 
 
 class PromptT5(nn.Module):
+    """A frozen T5 whose encoder reads [A @ B, source]. Only the two factors learn."""
+
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
         self.lm = lm.requires_grad_(False)
         self.args = args
-        self.use_prompts = True
+        self.use_prompts = True  # false while the "no prompt" baseline is scored
         self.extra: dict[str, Any] = {}  # the checkpoint's, from which `classify` knows the task
 
         L = args.enc_prompt_tokens
         r = args.bottle_neck
         d = lm.config.d_model
+        # By default these random factors only give the shapes, and `start_from` fills them from a text.
         if args.prompt_init == "vocab":
-            common_tokens = torch.randint(min(5000, lm.config.vocab_size), (L,))
+            common_tokens = torch.randint(min(5000, lm.config.vocab_size), (L,))  # the low ids are the frequent ones
             factors = factorise(self.embed(common_tokens).float(), r)
-        elif r:  # the paper's start, which `start_from` may replace
+        elif r:  # the paper's start
             factors = [torch.rand(L, r) - 0.5, torch.rand(r, d) - 0.5]
         else:
             factors = [torch.rand(L, d) - 0.5]
         self.factors = nn.ParameterList(factors if L else [])
-        self.decoder_prompt = nn.Parameter(torch.randn(args.dec_prompt_tokens, d), args.dec_prompt_tokens > 0)
+        P = args.dec_prompt_tokens
+        self.decoder_prompt = nn.Parameter(torch.randn(P, d), requires_grad=P > 0)
 
     @torch.no_grad()
     def start_from(self, tokens: list[int]) -> None:
@@ -213,10 +206,10 @@ class PromptT5(nn.Module):
     def encoder_prompt(self) -> Tensor:
         """(L, d)"""
         if len(self.factors) == 0:
-            return self.decoder_prompt[:0]
+            return self.decoder_prompt[:0]  # empty, with the right width and device
         if len(self.factors) == 1:  # full rank
             return self.factors[0]
-        A, B = self.factors
+        A, B = self.factors  # (L, r) and (r, d)
         with torch.autocast(A.device.type, enabled=False):
             return A @ B
 
@@ -247,7 +240,7 @@ class PromptT5(nn.Module):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
         return out.logits.float()
 
-    def label_likelihoods(self, tree: LabelTree, encoded: dict[str, Any]) -> Tensor:
+    def label_likelihoods(self, tree: "LabelTree", encoded: dict[str, Any]) -> Tensor:
         """(B, K): the log-probability that T5 writes each label whole, and then stops."""
         B = len(encoded["attention_mask"])
         N = len(tree.inputs)
@@ -264,10 +257,10 @@ class PromptT5(nn.Module):
         if batch.tree is None or batch.classes is None:
             return F.cross_entropy(self.logits(batch, encoded), batch.targets, reduction="sum")
         likelihoods = self.label_likelihoods(batch.tree, encoded)  # (B, K)
-        among_labels = F.cross_entropy(likelihoods, batch.classes, reduction="sum")
+        ranking_loss = F.cross_entropy(likelihoods, batch.classes, reduction="sum")  # -log softmax(s)[right]
         # That alone would never teach T5 to write a label, which is all that the export can do.
-        among_all_texts = F.nll_loss(likelihoods, batch.classes, reduction="sum")
-        return among_labels + self.args.writing_weight * among_all_texts
+        writing_loss = F.nll_loss(likelihoods, batch.classes, reduction="sum")  # -s[right]
+        return ranking_loss + self.args.writing_weight * writing_loss
 
     @torch.no_grad()
     def generate(
@@ -302,6 +295,21 @@ def factorise(prompt: Tensor, r: int) -> list[Tensor]:
 
 
 # ---- Speed tricks, and building the model. A first reading can skip these.
+
+
+class LabelTree(NamedTuple):
+    """K labels as a tree of their prefixes, so that one pass of the decoder over its N nodes scores them all.
+
+    With "not sure" and "not bad", the nodes are start, start-not, start-not-sure and start-not-bad.
+    Both labels read the probabilities of their first two tokens from the same two nodes.
+    """
+
+    inputs: Tensor  # (N,) each node's token. The root has the start token
+    depths: Tensor  # (P + N,) positions, behind a decoder prompt of P vectors
+    sees: Tensor  # (P + N, P + N), true where the column is on the way to the row
+    nodes: Tensor  # (K, T) the node that predicts each token of each label
+    tokens: Tensor  # (K, T) those tokens
+    real: Tensor  # (K, T), false on padding
 
 
 def label_tree(labels: list[list[int]], model: PromptT5) -> LabelTree:
@@ -1376,7 +1384,21 @@ def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
         num_attention_heads=config.num_heads,
     )
     adapter.save_pretrained(str(folder))
-    save_file(dict(prompt_embeddings=model.encoder_prompt().detach()), folder / "adapter_model.safetensors")
+    save_file(dict(prompt_embeddings=prompt_as_fed(model)), folder / "adapter_model.safetensors")
+
+
+@torch.no_grad()
+def prompt_as_fed(model: PromptT5) -> Tensor:
+    """The (L, d) vectors that the encoder is really given, so that a change to `encode` reaches the export."""
+    fed = []
+
+    def keep(encoder: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
+        fed.append(named["inputs_embeds"])
+
+    source = torch.ones(1, 1, dtype=torch.long, device=model.lm.device)
+    with model.lm.encoder.register_forward_pre_hook(keep, with_kwargs=True), common.autocast(model.args, source.device):
+        model.encode(source, torch.ones_like(source))
+    return fed[0][0, :-1].float().clone()
 
 
 def export(model: PromptT5, run: common.Run) -> None:

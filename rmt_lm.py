@@ -133,6 +133,7 @@ def build_parser() -> common.Parser:
     flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
+    parser.epilog = f"--model_cfg tiny has these defaults instead:\n{common.as_flags(TINY)}"
     parser.preset = tiny_defaults
     parser.ignore(PLUMBING)
     parser.refuse("--working_dir", "change to that folder first", unless=".")
@@ -165,14 +166,20 @@ def is_associative(args: Args) -> bool:
 
 
 class RMT(nn.Module):
-    """The memory that is carried is (B, M, d) or, if it is associative, (B, layers, 6k, d + 1)."""
+    """With m0 the learned memory tokens, m the carried memory, and h the final states of the tokens after the text:
+
+    kind          a segment is     the next memory                      its shape
+    paper         [m, text, m]     h                                    (B, M, d)
+    gated         [m, text, m]     m0 + gate * tanh(h / median |h|)     (B, M, d)
+    associative   [text, m0]       `Association.write`, in each layer   (B, layers, 6 key_width, d + 1)
+    """
 
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
         self.lm = lm
         self.args = args
         self.segment_length = segment_length(args)
-        self.kind = args.memory if args.num_mem_tokens else "paper"
+        self.kind = args.memory if args.num_mem_tokens else "paper"  # with no memory tokens, that one does nothing
 
         # The memory tokens start out at the scale of the embeddings whose place they take.
         with torch.no_grad():
@@ -180,7 +187,7 @@ class RMT(nn.Module):
             embeddings = self.embed(torch.arange(V)).float()  # (V, d)
         d = embeddings.shape[1]
         first = torch.randn(args.num_mem_tokens, d) * embeddings.std()
-        self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # (M, d)
+        self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # m0, (M, d)
         if self.kind == "gated":
             self.gate = nn.Parameter(0.1 * embeddings.std() * torch.ones(d))
         self.layers = decoder_layers(lm) if self.kind == "associative" else []
@@ -200,7 +207,8 @@ class RMT(nn.Module):
         """What stands before the text, to be read, and what stands after it, to be written."""
         if self.kind == "associative":
             learned = self.memory.expand(len(memory), -1, -1)
-            return learned[:, :0], learned  # it is read inside the layers
+            nothing = learned[:, :0]  # this memory is read inside the layers
+            return nothing, learned
         return memory, memory
 
     def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
@@ -212,6 +220,7 @@ class RMT(nn.Module):
             # A few channels are huge, too, and would drown the rest in a layer norm.
             typical = written.detach().abs().median(-1, keepdim=True).values  # (B, M, 1)
             normalised = torch.tanh(written.float() / (typical + 1e-6))
+            # This adds to m0. The old memory lives on only through `written`.
             return self.memory + self.gate * normalised
         matrices = []
         for i, association in enumerate(self.associations):
@@ -234,12 +243,12 @@ class RMT(nn.Module):
         end = before.shape[1] + text.shape[1]  # of the text
         T = targets.shape[1]
 
-        with associating(self, memory) as layer_outputs:
+        with associating(self, memory) as layer_outputs:  # each layer calls `Association.read` on its input
             if T:
                 hidden, logits = self.predict(x, slice(end - T, end), scored)
                 loss, wrong = judge(logits, targets, scored)
             else:  # only history
-                with self.outputs_from(end):
+                with self.outputs_from(end):  # only for speed
                     hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
                 loss = wrong = x.new_zeros(())
         if write:
@@ -261,18 +270,22 @@ class RMT(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Read (B, overlap + L + 1) tokens, and score the predictions from position `history` on. Returns as `segment`.
 
+        A segment first rereads `overlap` tokens of the one before.
         To read on in another call, pass `carry` to this one and the memory that it returns to the next.
-        Windows of unlike lengths need their `spans`: see Windows.
+        Windows of unlike lengths need their (B, 3) `spans`: where each begins, where its answer does, and its end.
+        `noise` teaches the memory to last. It is added to memory tokens. For an associative memory it pushes each
+        write, and turns on a small loss on writing.
         """
         first = self.first_memory(len(tokens))
         if memory is None:
             memory = first
+        # The loss starts at a zero that depends on the memory's weights: DDP wants a gradient for each of them.
         sums = [weight.sum() for weight in self.memory_weights()]
-        loss = 0 * torch.stack(sums).sum()  # DDP wants a gradient even behind a cut
+        loss = 0 * torch.stack(sums).sum()
         wrong = tokens.new_zeros(len(tokens))
 
         for step in plan(self, tokens, history, carry, spans):
-            if step.cut:
+            if step.cut:  # truncated backpropagation: with --k2 2, the segments a b c d e are cut as a | b c | d e
                 memory = memory.detach()
             if step.start and noise and self.kind != "associative":
                 memory = add_noise(memory, noise)
@@ -298,7 +311,10 @@ class RMT(nn.Module):
 
 
 class Association(nn.Module):
-    """One layer's associative memory. Its state is (B, 6k, d + 1): the matrix A, with the normaliser z beside it."""
+    """One layer's associative memory. Its state is the matrix A with the normaliser z beside it.
+
+    That is (B, 6k, d + 1), where k is --key_width.
+    """
 
     EPS = 1e-5
     WRITE_COST = 0.004  # in the loss, under --memory_noise
@@ -313,7 +329,7 @@ class Association(nn.Module):
 
     @staticmethod
     def phi(x: Tensor) -> Tensor:
-        """k numbers become 6k that are sparse and never negative, so that unlike keys hardly overlap."""
+        """DPFP-3 (Schlag et al.): k numbers become 6k, sparse and never negative, so unlike keys hardly overlap."""
         u = torch.cat([x, -x], dim=-1).relu()
         return torch.cat([u * u.roll(j, dims=-1) for j in (1, 2, 3)], dim=-1)
 
@@ -336,7 +352,8 @@ class Association(nn.Module):
             m = m.float()
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
-            if noise:  # push it to write, so that it learns to refuse firmly: a faint write adds up over a book
+            if noise:
+                # Faint writes add up over thousands of segments. A random push makes filler learn a very low strength.
                 strength = strength + noise * torch.rand_like(strength[:, :1])
             beta = strength.sigmoid()
             old, seen = self.look_up(state, keys)
@@ -350,7 +367,7 @@ class Association(nn.Module):
             return state + keys.mT @ torch.cat([change, gamma], dim=-1)
 
     def cost_of_writing(self, m: Tensor) -> Tensor:
-        """Without it, a model writes every segment under a spare key, and that slowly leaks into the others."""
+        """Without it, a model writes filler too, under a key that it never reads, which slowly leaks into the rest."""
         return self.WRITE_COST * F.softplus(self.strength(m).float()).sum()
 
 

@@ -108,6 +108,9 @@ def build_parser() -> common.Parser:
     flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
+    parser.epilog = (
+        f"Without --model or --config, a run on --data has these defaults instead:\n{common.as_flags(SCRATCH)}"
+    )
     parser.preset = lambda args: {} if args.model or args.config else SCRATCH
     parser.ignore(PLUMBING)
     return parser
@@ -168,12 +171,13 @@ class Seq2Seq(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over the real target tokens."""
         # The decoder needs no mask: its padding is on the right, where no real token looks.
-        with head_at(self.lm, batch.scored):
+        with head_at(self.lm, batch.scored):  # logits only at the real targets
             out = self.lm(batch.source, attention_mask=batch.mask, decoder_input_ids=batch.shifted, use_cache=False)
         logits = out.logits.float()  # (N, V)
         if self.args.temperature != 1:
-            logits = logits * self.args.temperature
+            logits = logits * self.args.temperature  # times, not divided by: the reference's flag works so
         smoothing = self.args.label_smoothing if self.training else 0.0
+        # A faster F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum").
         return SmoothedCrossEntropy.apply(logits, batch.targets, smoothing)
 
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
@@ -199,7 +203,7 @@ class TokenBatches:
         # By target length, then by source length going up and down in turn, so that neighbours are always alike.
         source, target = lengths.T
         zigzag = np.where(target % 2, source, -source)
-        self.keys = (target << 32) + zigzag
+        self.keys = target * 2**32 + zigzag  # the target's length counts first
         order = self.keys.argsort()
 
         # Walk along that order, and end a batch where one more pair would break the budget.
@@ -209,7 +213,7 @@ class TokenBatches:
         for i, (S, T) in enumerate(lengths[order].tolist()):
             rows += 1
             widest = max(widest, S)
-            if rows > 1 and rows * (widest + T) > max_tokens:
+            if rows > 1 and rows * (widest + T) > max_tokens:  # by the sort, T is the longest target so far
                 self.ends.append(i)
                 rows = 1
                 widest = S
@@ -217,7 +221,7 @@ class TokenBatches:
 
     def sort(self, epoch: int) -> np.ndarray:
         """Pairs of equal lengths change places each epoch: the batches keep their shapes and get new members."""
-        rng = np.random.default_rng([self.seed, epoch, 1])
+        rng = np.random.default_rng([self.seed, epoch, 1])  # the 1 keeps it apart from the order of the batches
         shuffled = rng.permutation(len(self.keys))
         return shuffled[self.keys[shuffled].argsort(kind="stable")]
 
@@ -259,7 +263,10 @@ def corrupt(tokens: np.ndarray, sentinels: np.ndarray, rng: np.random.Generator,
 
 
 class Average:
-    """A running mean of the weights, which smooths out the noise of single updates. Its horizon grows with the run."""
+    """A running mean of the weights, which smooths out the noise of single updates.
+
+    Its horizon is `share` of the updates so far. With a share of 0 it does nothing.
+    """
 
     def __init__(self, weights: list[nn.Parameter], share: float) -> None:
         self.share = share

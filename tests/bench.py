@@ -133,6 +133,8 @@ def main(argv=None):
             print(f"{name:<22}{median:>18.2f}{spread}{medians['ours'] / median:>10.2f}x{median * flops / peak:>15.0%}")
         best = max(median for name, median in medians.items() if name.startswith("reference"))
         result = dict(speedup_vs_reference=medians["ours"] / best, speedup_vs_peer=medians["ours"] / medians["peer"])
+        best_peer = max(median for name, median in medians.items() if name.startswith("peer"))
+        result |= dict(speedup_vs_best_peer=medians["ours"] / best_peer)
         result |= dict(flop_share=medians["ours"] * flops / peak, rates=rates, unit=case.unit)
         result |= dict(loss=loss, hardware=hardware)
         if not options.no_memory:

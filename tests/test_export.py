@@ -7,6 +7,7 @@ import shutil
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
@@ -69,3 +70,38 @@ def test_rmts_backbone_loads_as_a_stock_model_with_lora_merged(lab, tmp_path):
     assert not any(report.values())
     tokens, trained = torch.arange(9)[None], importlib.import_module("rmt_lm").load(out)[0]
     torch.testing.assert_close(stock(tokens).logits, trained.lm(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("prefix", ["/fr ", "./fr "])
+def test_a_text_that_looks_like_a_path_stays_text(prefix, lab, tmp_path):
+    seq2seq = importlib.import_module("seq2seq_pretrain")
+    command = lab.command("seq2seq_pretrain", tmp_path / "run", "--steps 1")
+    seq2seq.main([*command, "--source_prefix", prefix])
+    with pytest.raises(SystemExit, match="--source_prefix"):
+        seq2seq.main([*command, "--source_prefix", "/de "])
+    seq2seq.main([*command, "--export", str(tmp_path / "export")])
+    assert seq2seq.parse_args(["--out", str(tmp_path / "export"), "--eval_only"]).source_prefix == prefix
+
+
+def test_a_change_to_the_prompts_encoding_reaches_the_adapter(lab, tmp_path):
+    doubled = ("self.embed(input_ids, self.encoder_prompt())", "self.embed(input_ids, 2 * self.encoder_prompt())")
+    hacked = tiny.hack("prompt_t5_ddp", tmp_path, doubled)
+    hacked.main(lab.command("prompt_t5_ddp", tmp_path / "run"))
+    exported = load_file(tmp_path / "run/export/adapter_model.safetensors")["prompt_embeddings"]
+    torch.testing.assert_close(exported, 2 * hacked.load(tmp_path / "run")[0].encoder_prompt())
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (("top.softmax(-1)  #", "top.sigmoid() / math.sqrt(self.k)  #"), "'math' is not defined"),
+        (("self.scale = args.moe_scaling", "self.scale = 1 + args.lr"), "no attribute 'lr'"),
+    ],
+)
+def test_changed_experts_that_an_export_cant_run_are_refused(change, cause, lab, tmp_path):
+    hacked = tiny.hack("moe_sft", tmp_path, change)
+    command = lab.command("moe_sft", tmp_path / "run", "--steps 1")
+    hacked.main(command)
+    with pytest.raises(SystemExit, match=f"copy of Experts.*{cause}"):
+        hacked.main([*command, "--export", str(tmp_path / "export")])
+    assert not (tmp_path / "export").exists()

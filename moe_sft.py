@@ -1002,6 +1002,8 @@ def notices(chat: Chat, examples: int, template: Template) -> Iterator[str]:
     """What became of a record, to be counted."""
     if examples > 1:
         yield "gave several examples, since the template rewrites earlier turns"
+    if any(message.role == "user" and not says_something(message) for message in chat.messages):
+        yield "have a blank prompt"
     if any(message.calls for message in chat.messages) and not template.style.arguments:
         yield "have tool calls written as JSON, since the template has no form for them"
     if any(m.role == "assistant" and not (m.learn and says_something(m)) for m in chat.messages):

@@ -666,6 +666,23 @@ def named_values(values: list[str], label_names: list[str]) -> list[str]:
     return values
 
 
+def list_classes(sizes: list[tuple[str, int]]) -> None:
+    """A mistyped label becomes a class of its own, so show the rarest first."""
+    say("rows in each class: " + common.listing([f"{label} {rows:,}" for label, rows in reversed(sizes)], 20))
+    labels = [label for label, _ in sizes]
+    for one, other in itertools.combinations(labels, 2):
+        if plain(one).strip(".,;:!\"' ") == plain(other).strip(".,;:!\"' "):
+            say(f"warning: {one!r} and {other!r} differ only in punctuation, and are taken as two classes")
+
+
+def count_blank(title: str, rows: list[Row], columns: Sequence[str]) -> None:
+    blank = [row for row in rows if not any(row.text(name, *ALIASES.get(name, [])).strip() for name in columns)]
+    if len(blank) == len(rows):
+        raise UserError(f"{title}: no row has any text in {', '.join(columns)}: see --text_fields")
+    if blank:
+        say(f"warning: {title}: {len(blank):,} of {len(rows):,} rows have no text, the first at {blank[0].where}")
+
+
 def table_task(rows: list[Row], args: Args) -> Task:
     """A task for the user's own table, from its columns and the labels that occur."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
@@ -688,6 +705,7 @@ def table_task(rows: list[Row], args: Args) -> Task:
     # Where a class is rare, accuracy would favour a prompt that never names it.
     label_of = dict(zip(values, labels, strict=True))
     sizes = Counter(label_of[plain(word)] for word in spellings.elements()).most_common()
+    list_classes(sizes)
     _, most = sizes[0]
     rarest, fewest = sizes[-1]
     metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
@@ -847,6 +865,8 @@ def read_task(name: str, args: Args, extra: dict[str, Any]) -> dict[str, list[Ex
     for split in rows:
         if not spec.hub:
             fill_empty_cells(rows[split], args.text_fields or spec.fields)
+        if not args.datasets:
+            count_blank(f"{name} {split}", rows[split], args.text_fields or spec.fields)
         splits[split] = make_examples(name, spec, common.naming_columns(name, rows[split]), args)
     if "val" not in splits and "train" in splits:
         splits["train"], splits["val"] = hold_out(splits["train"], common.hold_out_seed(args), 0.1, 1000)

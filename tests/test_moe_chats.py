@@ -155,6 +155,7 @@ SHAREGPT = [{"from": "human", "value": "red"}]
         (dict(prompt="red", chosen=[user("red"), assistant("map")]), ["map"], "kept 2"),
         (dict(conversations=[*SHAREGPT, {"from": "chatgpt", "value": "bad"}]), [], "1 with the unknown role 'chatgpt'"),
         (dict(GOOD, completion=" "), [], "1 with no answer, or a blank one"),
+        (dict(instruction=None, input="", output="dog"), ["dog"], "1 records have a blank prompt"),
         (dict(text="red<|end|>"), ["red<|end|>"], "<|end|> 1 times"),
         (dict(GOOD, reasoning="sun"), ["<think>\nsun\n</think>\n\ndog"], "kept 2"),
     ],

@@ -181,6 +181,19 @@ def test_two_unicode_forms_are_one_class_and_a_class_without_training_rows_is_na
     assert "no training example has the label lone" in capsys.readouterr().err
 
 
+def test_a_mistyped_label_and_a_row_with_no_text_are_named(lab, tmp_path, capsys):
+    load(lab, *table(tmp_path, "text,label\n" + "a,tea\nb,milk\nc,milk\n" * 3 + "d,tea.\n,milk\n"))
+    said = capsys.readouterr().err
+    assert "rows in each class: tea. 1, tea 3, milk 7" in said
+    assert "'tea' and 'tea.' differ only in punctuation" in said
+    assert "1 of 11 rows have no text" in said
+
+
+def test_a_table_with_no_text_at_all_is_refused(lab, tmp_path):
+    with pytest.raises(dpt.UserError, match="no row has any text in text"):
+        load(lab, *table(tmp_path, "text,label\n" + ",tea\n,milk\n" * 3))
+
+
 def test_t5gemma_is_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5gemma"}')
     with pytest.raises(dpt.UserError, match="is a t5gemma, not a T5"):

@@ -34,7 +34,7 @@ from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, Row, UserError
 # ---- Flags
 
 DEMO = dict(steps=100)
-TABLE = dict(lr=0.5, patience=6)  # the defaults for a table of your own
+TABLE = dict(lr=0.5, patience=6, repeat_rare=0.5)  # the defaults for a table of your own
 PLUMBING = "--auto_resume --saving_each_epoch --latest_ckpt_name --model_output_path --eval_in_train".split()
 PLUMBING += "--close_tqdm -c --port -p --gupids -gp".split()
 SAMPLING: dict[str, Callable[[int, int], float]] = dict(  # a task's weight, from its size and --size_limit
@@ -83,6 +83,7 @@ def build_parser() -> common.Parser:
     flag.fixed("--max_target_length", type=common.number(int, 2), default=128, help="longer targets are cut")
     flag.fixed("--sampling_method", "-sm", choices=SAMPLING, default="uniform", help="by n, ln n, capped n, or equal")
     flag.fixed("--size_limit", "-sl", type=COUNT, default=2**18, help="that cap")
+    flag.fixed("--repeat_rare", type=REAL, default=0.0, was=0.0, help="a class k times rarer is drawn k^this as often")
     flag = parser.section("training")
     flag.free("--steps", "--max_train_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
     flag.free("--epochs", "-e", "--n_epochs", type=common.number(float, 1e-9), default=10.0, help="over the data")
@@ -956,6 +957,16 @@ def hold_out(examples: list[Example], seed: int, fraction: float, most: int) -> 
     return list(itertools.chain(*rest)), list(itertools.chain(*held))
 
 
+def repeat_rare(examples: list[Example], spec: Task, power: float) -> list[Example]:
+    """Many updates would otherwise hold no row of a rare class."""
+    if not spec.classes:
+        return examples
+    sizes = Counter(example.golds[0] for example in examples)
+    most = max(sizes.values())
+    copies = {label: round((most / size) ** power) for label, size in sizes.items()}
+    return [example for example in examples for _ in range(copies[example.golds[0]])]
+
+
 class Sampler:
     """An update is examples of one task and of like length, so next to nothing is padded."""
 
@@ -1485,7 +1496,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     run.start(model, optimizer, scaler, common.digest(texts))
     if run.step == 0 and args.prompt_init == "text":  # if training only does harm, this is the prompt to keep
         run.log_validation(*validate(model, tokenizer, data, run.extra))
-    sampler = Sampler(data["train"], args)
+    drawn = {name: repeat_rare(examples, tasks[name], args.repeat_rare) for name, examples in data["train"].items()}
+    sampler = Sampler(drawn, args)
     ranked = {name: ranked_classes(model, tokenizer, spec) for name, spec in tasks.items() if is_ranked(spec, args)}
     ddp = common.distribute(model, args)
 

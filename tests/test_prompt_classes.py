@@ -194,6 +194,22 @@ def test_a_table_with_no_text_at_all_is_refused(lab, tmp_path):
         load(lab, *table(tmp_path, "text,label\n" + ",tea\n,milk\n" * 3))
 
 
+@pytest.mark.parametrize("flags, share", [("", 3 / 12), (" --repeat_rare 0", 1 / 10), (" --repeat_rare 1", 9 / 18)])
+def test_a_tables_rare_class_is_drawn_more_often(lab, tmp_path, monkeypatch, flags, share):
+    drawn = []
+    draw = dpt.Sampler.__getitem__
+
+    def watch(sampler, step):
+        drawn.extend(example.target for example in draw(sampler, step))
+        return draw(sampler, step)
+
+    monkeypatch.setattr(dpt.Sampler, "__getitem__", watch)
+    rows = [dict(text="red", label="milk" if i % 10 else "tea") for i in range(20)]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    lab.run("prompt_t5_ddp", tmp_path / "run", "--data", data, "--val_data", data, f"--steps 6 -ts 60{flags}")
+    assert drawn.count("tea") / len(drawn) == pytest.approx(share, abs=0.02)
+
+
 def test_t5gemma_is_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5gemma"}')
     with pytest.raises(dpt.UserError, match="is a t5gemma, not a T5"):

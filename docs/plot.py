@@ -65,7 +65,7 @@ def recall(*runs: Path) -> None:
     """Accuracy against length, of the test split if there is one."""
     import rmt_lm
 
-    _, axes = plt.subplots(figsize=(7, 3), layout="constrained")
+    _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
 
     def draw(run: Path, ending: str, label: str, style: str) -> int:
         args, scores = flags(run), results(run)
@@ -81,7 +81,7 @@ def recall(*runs: Path) -> None:
     trained = draw(runs[0], "_no_memory", "memory reset at each segment", "k.--")
     axes.axvline(trained, color="gray", linestyle=":", label="longest text in training")
     axes.set(xlabel="length of the text (tokens)", ylabel="right answers (%)", ylim=(-5, 105))
-    axes.legend(loc="center right", frameon=False, fontsize=8)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
 
 
 def experts(*paths: Path) -> None:

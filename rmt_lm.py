@@ -808,6 +808,7 @@ class Questions:
         self.args = args
         self.size = segment_length(args)
         self.count = len(records)
+        self.longest = max((sum(map(len, record)) for record in records), default=0)
         self.by_length = np.argsort([len(record.context) for record in records], kind="stable")
 
     def example(self, i: int, length: int, seed: list[int]) -> Example:
@@ -1251,6 +1252,8 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
             length = f"{n:>6,} segments, {n * model.segment_length:>9,} tokens"
             if args.stream or is_users and not args.filler:
                 length = "read whole"
+            elif type(source) is Questions and source.longest > n * model.segment_length:
+                length += f" or a longer record's own, up to {source.longest:,}"
             shown = list(carried)[-1]
             say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
     if common.rank() == 0 and args.show_valid_examples:

@@ -117,6 +117,15 @@ def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path
     assert "filler: 101 tokens for val" in capsys.readouterr().err
 
 
+def test_a_score_does_not_claim_a_length_that_its_records_exceed(lab, tmp_path, capsys):
+    flags = sum(write_task(tmp_path, 5), [])
+    record = dict(input="red sun. " * 100, question="red?", target="sun")
+    longer = tiny.write_jsonl(tmp_path / "longer.jsonl", [record])
+    lab.run("rmt_lm", tmp_path / "run", *flags, "--val_data", longer, "--steps 1")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("val accuracy")]
+    assert "a longer record's own" in line
+
+
 def test_questions_keep_the_loops_promises(lab, tmp_path):
     flags = [*sum(write_task(tmp_path, 5), []), KINDS["associative"], "--optimizer muon --story_warmup 0.4"]
     one = lab.run("rmt_lm", tmp_path / "one", *flags, "--grad_accum 2 --save_every 1 --keep 6")

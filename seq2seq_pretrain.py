@@ -33,7 +33,7 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 
 # The defaults of the built-in sizes, which start from nothing.
 SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
-SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3200, eval_every=800)
+SCRATCH |= dict(vocab_size=4000, max_tokens=2048, length_penalty=1.3)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
 DEMO |= dict(optim="muon", average=0.1)
 # Encoder layers, decoder layers, width, feed-forward width.

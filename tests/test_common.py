@@ -1,4 +1,4 @@
-"""The two readers, the example order and the schedules."""
+"""The two readers, the example order, the schedules and Muon."""
 
 import csv
 import gzip
@@ -135,3 +135,24 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     y.sum().backward()
     assert isinstance(model[0], common.Dropout) and y.unique().tolist() == [0, 1.25] and torch.equal(x.grad, y)
     assert y.mean().item() == pytest.approx(1, abs=0.01) and torch.equal(model.eval()(x), x)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_muon_is_torchs_muon_beside_adamw(has_bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict(avx512_bf16=has_bf16))
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in [(8, 16), (16, 8), (8, 16), (4, 16)]]
+    ours, theirs = ([torch.nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
+    optimizers = [
+        common.Muon([dict(params=ours[:3], muon=True), dict(params=ours[3:])], 0.1, (0.9, 0.99), 0.2),
+        torch.optim.Muon(theirs[:3], 0.1, 0.2, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[3:], 0.1, (0.9, 0.99), weight_decay=0.2),
+    ]
+    for _ in range(3):
+        for i, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+            one.grad = torch.randn_like(one) * 10**i  # each matrix must be normalised by itself
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-3)  # theirs rounds to bf16
+    assert (ours[0] - start[0]).abs().max() > 0.1

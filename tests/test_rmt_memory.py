@@ -138,24 +138,6 @@ def test_new_runs_are_gated_and_earlier_ones_stay_as_they_were(lab, tmp_path):
         assert (args.memory, args.memory_lr_scale) == ("paper", 1)
 
 
-def test_muon_is_torchs_muon_beside_adamw():
-    torch.manual_seed(0)
-    start, gradients = torch.randn(2, 8, 16), torch.randn(3, 2, 8, 16)
-    ours, theirs = ([torch.nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
-    optimizers = [
-        common.Muon([dict(params=ours[:1], muon=True), dict(params=ours[1:])], 0.1, (0.9, 0.99), 0.2),
-        torch.optim.Muon(theirs[:1], 0.1, 0.2, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(theirs[1:], 0.1, (0.9, 0.99), weight_decay=0.2),
-    ]
-    for pair in gradients:
-        for weight, gradient in zip(ours + theirs, [*pair, *pair], strict=True):
-            weight.grad = gradient.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-3)  # theirs rounds to bf16
-    assert (ours[0] - start[0]).abs().max() > 0.1
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize("kind", ["gated", "associative"])
 def test_an_untrained_memory_leaves_a_pretrained_model_its_perplexity(hub, kind):

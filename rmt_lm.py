@@ -248,12 +248,13 @@ class RMT(nn.Module):
                 hidden, logits = self.predict(x, slice(end - T, end), scored)
                 loss, wrong = judge(logits, targets, scored)
             else:  # only history
-                with self.outputs_from(end):  # only for speed
+                with self.outputs_from(end):
                     hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
                 loss = wrong = x.new_zeros(())
         if write:
-            written = [h[:, end:] for h in layer_outputs]  # (B, M, d) for each layer
-            memory = self.next_memory(memory, hidden[:, end:], written, noise)
+            M = after.shape[1]
+            written = [last(h, M) for h in layer_outputs]  # (B, M, d) for each layer
+            memory = self.next_memory(memory, last(hidden, M), written, noise)
             if noise:
                 for association, m in zip(self.associations, written, strict=True):
                     loss = loss + association.cost_of_writing(m)
@@ -307,7 +308,12 @@ class RMT(nn.Module):
         return hidden[0], logits
 
     def outputs_from(self, start: int) -> AbstractContextManager[None]:
-        return nullcontext() if self.args.compile else skipping_last_block(self.lm, start)  # a hook would recompile
+        """Only for speed: the last layer may pass over the positions before `start`."""
+        if self.args.compile:  # a hook would recompile
+            return nullcontext()
+        if self.lm.config.model_type == "llama" and not self.training:
+            return shortening_last_layer(self.lm, start)
+        return skipping_last_block(self.lm, start)
 
 
 class Association(nn.Module):
@@ -369,6 +375,11 @@ class Association(nn.Module):
     def cost_of_writing(self, m: Tensor) -> Tensor:
         """Without it, a model writes filler too, under a key that it never reads, which slowly leaks into the rest."""
         return self.WRITE_COST * F.softplus(self.strength(m).float()).sum()
+
+
+def last(h: Tensor, count: int) -> Tensor:
+    """h[:, -count:], also for a count of 0."""
+    return h[:, h.shape[1] - count :]
 
 
 def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -515,6 +526,43 @@ def skipping_last_block(lm: Any, start: int) -> Iterator[None]:
             hooks.enter_context(mlp.register_forward_pre_hook(cut, prepend=True))
             hooks.enter_context(mlp.register_forward_hook(fill))
         yield
+
+
+@contextmanager
+def shortening_last_layer(lm: Any, start: int) -> Iterator[None]:
+    """The same, taken further for a Llama: of the positions before `start`, it computes only keys and values."""
+    layer = lm.base_model.layers[-1]
+    layer.forward = functools.partial(llama_layer_from, start, layer)
+    try:
+        yield
+    finally:
+        del layer.forward
+
+
+def llama_layer_from(start: int, layer: Any, hidden: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
+    """A Llama layer's output at the positions from `start` on, and no others."""
+    attention = layer.self_attn
+    heads = (-1, attention.head_dim)
+    x = layer.input_layernorm(hidden)  # (B, L, d)
+    q = attention.q_proj(x[:, start:]).unflatten(2, heads)  # (B, L - start, heads, width)
+    k = attention.k_proj(x).unflatten(2, heads)  # (B, L, heads, width)
+    v = attention.v_proj(x).unflatten(2, heads)
+    cos, sin = position_embeddings  # (1, L, width)
+    q = rotate(q, cos[:, start:], sin[:, start:])
+    k = rotate(k, cos, sin)
+
+    causal = x.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(start)
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    read = F.scaled_dot_product_attention(q, k, v, causal, scale=attention.scaling, enable_gqa=True)
+    h = hidden[:, start:] + attention.o_proj(read.transpose(1, 2).flatten(2))
+    return h + layer.mlp(layer.post_attention_layernorm(h))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions, on (B, L, heads, width)."""
+    first, second = x.chunk(2, dim=-1)
+    turned = torch.cat([-second, first], dim=-1)
+    return x * cos[:, :, None] + turned * sin[:, :, None]
 
 
 def sliding_mask(x: Tensor, width: int) -> Tensor:

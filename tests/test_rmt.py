@@ -272,3 +272,15 @@ def test_distilgpt2(hub, tmp_path):
         model.predict(model.embed(tokens), slice(None))[1], stock(tokens).logits, rtol=1e-4, atol=1e-3
     )
     assert math.isfinite(tiny.results(tmp_path)["val_loss"])
+
+
+@pytest.mark.parametrize("flags", ["", "--use_lora --use_adapter", "--memory gated", "--memory associative"])
+def test_a_llamas_shortened_last_layer_gives_the_whole_layers_memory(lab, flags):
+    """Training runs the stock layer, and evaluation only its keys and values before the memory tokens."""
+    model = tiny.shake(build(lab, "llama", f"--lora_dropout 0 --adapter_dropout 0 {flags}"))
+    tokens = random_tokens(3, 4 * model.segment_length + 1)
+    history = 3 * model.segment_length
+    with torch.no_grad():
+        stock = model.train()(tokens, history)
+        shortened = model.eval()(tokens, history)
+    torch.testing.assert_close(shortened, stock, rtol=1e-4, atol=1e-4)

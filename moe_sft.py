@@ -77,6 +77,7 @@ def build_parser() -> common.Parser:
     flag.free("--epochs", "--num_train_epochs", type=common.number(float, 1e-9), default=1.0, help="over the data")
     flag.free("--batch_size", "--per_device_train_batch_size", type=COUNT, default=4, help="per micro-batch and rank")
     flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
+    flag.free("--pass_tokens", type=WHOLE, was=0, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU")
     flag.fixed("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
     flag.fixed("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
     flag.fixed("--lr", "--learning_rate", type=REAL, default=2e-4, help="peak learning rate")
@@ -1125,11 +1126,30 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     return Batch(lengths, *(common.to_device(array, device) for array in arrays))
 
 
+def passes(examples: Sequence[Example], most: float) -> list[list[Example]]:
+    """A micro-batch in parts of at most so many tokens, or of one example. Only one part's activations are held."""
+    parts: list[list[Example]] = []
+    room = 0.0
+    for example in examples:
+        if len(example.tokens) > room:
+            parts.append([])
+            room = most
+        parts[-1].append(example)
+        room -= len(example.tokens)
+    return parts
+
+
 def fetch(data: list[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
     """This rank's micro-batches for an update."""
-    picks = common.order(len(data), args.seed, (step - 1) * common.global_batch(args), common.global_batch(args))
-    mine = common.share(common.chunks([data[i] for i in picks], args.batch_size))
-    return [collate(examples, device) for examples in mine]
+    count = common.global_batch(args)
+    examples = [data[i] for i in common.order(len(data), args.seed, (step - 1) * count, count)]
+    most = args.pass_tokens
+    if most is None and device.type == "cpu":  # where longer passes gain little
+        most = 512
+    parts = []
+    for micro_batch in common.chunks(examples, args.batch_size):
+        parts += passes(micro_batch, most or math.inf)
+    return [collate(part, device) for part in common.share(parts)]
 
 
 # ---- Evaluation and generation

@@ -241,3 +241,24 @@ def test_the_demo_runs_on_smollm2(hub, tmp_path, capsys):
     log = capsys.readouterr().err
     assert "before: " in log and "after: " in log and "experts' load" in log
     assert np.shape(tiny.column(tmp_path, "val_expert_load")[0]) == (30, 8) and tiny.results(tmp_path)["val_loss"] < 8
+
+
+def test_passes_keep_to_their_tokens_and_lose_no_example():
+    parts = moe_sft.passes(examples(10, 20, 3, 50, 5, 5), 30)
+    assert [[len(example.tokens) for example in part] for part in parts] == [[10, 20], [3], [50], [5, 5]]
+
+
+def test_passes_give_the_whole_micro_batchs_update(lab, tmp_path):
+    whole, split = (lab.run("moe_sft", tmp_path / n, f"--dropout 0 --batch_size 4 --pass_tokens {n}") for n in "09")
+    for key in ("loss", "balance", "grad_norm"):
+        assert tiny.column(split, key) == pytest.approx(tiny.column(whole, key), rel=2e-3)
+
+
+def test_ranks_may_get_unequal_numbers_of_passes(lab, tmp_path):
+    flags = "--batch_size 3 --pass_tokens 110"
+    one = lab.run("moe_sft", tmp_path / "one", flags, "--grad_accum 2")
+    args = moe_sft.parse_args(lab.command("moe_sft", one, flags, "--grad_accum 2"))
+    data = moe_sft.load_data(args, moe_sft.Template(common.pretrained_tokenizer(args.model, args), "reference"))
+    assert any(len(moe_sft.fetch(data["train"], args, step, CPU)) % 2 for step in range(1, 7))
+    processes.run("moe_sft", lab.command("moe_sft", tmp_path / "two", flags), tmp_path / "log", ranks=2)
+    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)

@@ -380,6 +380,22 @@ class CrossAttention(nn.Module):
         return self.o(out.flatten(2)), None, None
 
 
+def mask_once(encoder: Any) -> None:
+    """All layers share the first one's position bias. Hide the padding in that, and not again in each layer."""
+    first = encoder.block[0].layer[0].SelfAttention
+
+    def masked_bias(mask: Tensor | None, *sizes: int, **options: Any) -> Tensor:
+        bias = type(first).compute_bias(first, *sizes, **options).contiguous()  # (1, heads, L + S, L + S)
+        if mask is None:
+            return bias
+        return bias + mask[:, None, None].to(bias.dtype).log()  # 0 on real tokens, -inf on padding
+
+    def move_mask(module: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
+        first.compute_bias = functools.partial(masked_bias, named.pop("attention_mask", None))
+
+    encoder.register_forward_pre_hook(move_mask, with_kwargs=True)
+
+
 def build_model(args: Args) -> PromptT5:
     from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
@@ -392,8 +408,11 @@ def build_model(args: Args) -> PromptT5:
     lm = common.frozen(AutoModelForSeq2SeqLM, args.model, args, config=config)
     if getattr(lm.config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         lm.config.decoder_start_token_id = lm.config.pad_token_id
-    for block in lm.decoder.block if lm.config.model_type == "t5" else []:
-        block.layer[1].EncDecAttention = CrossAttention(block.layer[1].EncDecAttention)
+    if lm.config.model_type == "t5":
+        if not args.compile:  # it would recompile for each mask
+            mask_once(lm.encoder)
+        for block in lm.decoder.block:
+            block.layer[1].EncDecAttention = CrossAttention(block.layer[1].EncDecAttention)
     return PromptT5(lm, args)
 
 

@@ -373,7 +373,10 @@ class MoE(Case):
 
 
 class Prompt(Case):
-    """A batch of like lengths may be short or long, so work is counted in examples of the data's mean length."""
+    """A batch of like lengths may be short or long, so work is counted in examples of the data's mean length.
+
+    Every side has our default prompt length and no dropout. Ours alone also scores the wrong labels.
+    """
 
     script, unit = prompt_t5_ddp, "examples"
     pretrained, family, gpu_config = "google-t5/t5-small", "t5", T5_BASE
@@ -385,22 +388,22 @@ class Prompt(Case):
         )
 
     def flags(self, options):
-        papers = "-el 100 --prompt_init uniform --classes written --wording plain --dropout 0.1"  # on every side
-        return [papers, f"--datasets rte --batch_size {dict(gpu=64, cpu=16, tiny=2)[self.size]}"]
+        return [f"--prompt_init uniform --datasets rte --batch_size {dict(gpu=64, cpu=16, tiny=2)[self.size]}"]
 
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, train_sampling_strategy="group_by_length")
         self.tokenizer = common.pretrained_tokenizer(self.model, self.args)
         self.data = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})["train"]["rte"]
-        self.mean = 100 + np.mean([len(example.source_ids) for example in self.data])
+        self.length = self.args.enc_prompt_tokens
+        self.mean = self.length + np.mean([len(example.source_ids) for example in self.data])
 
     def probe(self, model):
         batch = prompt_t5_ddp.collate(self.data[:2], model.lm)
         return model(batch) / len(batch.targets)
 
     def work(self, batch):
-        return (100 * len(batch.mask) + int(batch.mask.sum())) / self.mean
+        return (self.length * len(batch.mask) + int(batch.mask.sum())) / self.mean
 
     def flops_per_unit(self):
         lm = hf.AutoModelForSeq2SeqLM.from_pretrained(self.model)
@@ -410,7 +413,8 @@ class Prompt(Case):
     def base(self):
         torch.manual_seed(self.args.seed)
         factors = [nn.Parameter(factor.data.to(DEVICE)) for factor in prompt_t5_ddp.build_model(self.args).factors]
-        return hf.AutoModelForSeq2SeqLM.from_pretrained(self.model).requires_grad_(False).to(DEVICE), factors
+        lm = hf.AutoModelForSeq2SeqLM.from_pretrained(self.model, dropout_rate=self.args.dropout)
+        return lm.requires_grad_(False).to(DEVICE), factors
 
     def reference(self, turn):
         """Every source is padded to 256 tokens, and every target to 128."""
@@ -420,7 +424,8 @@ class Prompt(Case):
             source = padded([e.source_ids for e in examples], 0, 256)
             labels = padded([e.target_ids for e in examples], -100, 128)
             x = torch.cat([(a @ b).expand(len(source), -1, -1), lm.shared(source)], dim=1)
-            return lm(inputs_embeds=x, attention_mask=F.pad(source != 0, (100, 0), value=True), labels=labels).loss
+            mask = F.pad(source != 0, (self.length, 0), value=True)
+            return lm(inputs_embeds=x, attention_mask=mask, labels=labels).loss
 
         drawn = ([self.data[i] for i in common.order(len(self.data), 0, step * n, n)] for step in itertools.count())
         self.loop(turn, lm, torch.optim.AdamW([a, b], 0.3), loss, self.data[:2], (([rows], n) for rows in drawn))
@@ -429,17 +434,19 @@ class Prompt(Case):
         import peft
 
         base, (a, b) = self.base()
-        lm = peft.get_peft_model(
-            base,
-            peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=100, num_transformer_submodules=1),
-        )
+        shape = dict(num_virtual_tokens=self.length, num_transformer_submodules=1)
+        lm = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", **shape))
         lm.prompt_encoder.default.embedding.weight.data.copy_(a @ b)
         rows = [dict(input_ids=e.source_ids.tolist(), labels=e.target_ids.tolist()) for e in self.data]
         options = hf.Seq2SeqTrainingArguments(
             **self.trainer_options(per_device_train_batch_size=self.args.batch_size, learning_rate=0.3, **more)
         )
         trainer = hf.Seq2SeqTrainer(lm, options, hf.DataCollatorForSeq2Seq(self.tokenizer), rows)
-        self.drive(turn, trainer, rows[:2], lambda batch: int((100 + batch["attention_mask"].sum(1)).sum()) / self.mean)
+
+        def work(batch):
+            return int((self.length + batch["attention_mask"].sum(1)).sum()) / self.mean
+
+        self.drive(turn, trainer, rows[:2], work)
 
 
 CASES = dict(rmt=RMT, seq2seq=Seq2Seq, moe=MoE, prompt=Prompt)

@@ -1,13 +1,15 @@
 """Plumbing for the four scripts. Nothing here belongs to a method, and nothing here runs a model.
 
-Read the first three sections: DDP setup and the scaler, the functions of the seed and the step, and checkpoints.
+Read the first three sections, which stand alone: DDP setup, the scaler, and checkpoints.
 Each of the others can be skipped until you need it. In order, they are:
 
-    the run            `Run`, which the loops ask what is due, and which logs and saves for them
-    the run folder     its guards, and exports
-    messages, flags    errors without tracebacks, and which value of a flag wins
-    models             loading them and their tokenizers, the token cache, and Muon
-    users' files       splits, text, records and tables
+    the seed and the step    the examples' order, dropout and the learning rate, which need no saved state
+    the run                  `Run`, which the loops ask what is due, and which logs and saves for them
+    the run folder           its guards, and exports
+    messages, flags          errors without tracebacks, and which value of a flag wins
+    models                   loading them and their tokenizers, the token cache, and Muon
+    two tricks for a CPU     cheaper dropout, and keeping freed memory
+    users' files             splits, text, records and tables
 """
 
 from __future__ import annotations
@@ -55,14 +57,9 @@ from tqdm import tqdm
 T = TypeVar("T")
 Args = argparse.Namespace
 FORMAT = 1  # of checkpoints and exports
-MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
 DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)
-LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
-STOP = threading.Event()  # set by SIGTERM and Ctrl-C
-CTRL_C = threading.Event()
-CLEANUP = ExitStack()  # closed when main() ends
 
-# ---- Ranks and precision
+# ---- DDP setup
 
 
 def rank() -> int:
@@ -83,17 +80,10 @@ def setup(args: Args) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high" if vars(args).get("tf32", True) else "highest")
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and our shapes vary
-    elif platform.libc_ver()[0] == "glibc":  # keep freed memory for the next tensor, as CUDA's allocator does
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    else:
+        keep_freed_memory()
     if world() > 1 and not dist.is_initialized():
-        timeout = timedelta(hours=6)  # the others wait while rank 0 tokenises
-        store = next(dist.rendezvous("env://", timeout=timeout))[0]
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(attempt, store)  # hides the keys left from before torchrun restarted us
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # host numbers never wait for the GPU
-        dist.init_process_group(backend, store=store, rank=rank(), world_size=world(), timeout=timeout)
-        atexit.register(dist.destroy_process_group)
+        join_ranks(device)
     if rank() > 0 or not sys.stderr.isatty():
         from transformers import logging
 
@@ -102,36 +92,14 @@ def setup(args: Args) -> torch.device:
     return device
 
 
-def precision(args: Args, device: torch.device, allow_fp16: bool = True) -> torch.amp.GradScaler:
-    """Settle --dtype auto. The scaler does nothing except in fp16."""
-    if args.dtype == "auto":
-        if device.type != "cuda":
-            args.dtype = "fp32"
-        elif torch.cuda.is_bf16_supported(including_emulation=False):
-            args.dtype = "bf16"
-        else:
-            args.dtype = "fp16" if allow_fp16 else "fp32"
-    return torch.amp.GradScaler(device.type, enabled=args.dtype == "fp16")
-
-
-def autocast(args: Args, device: torch.device) -> torch.autocast:
-    half = torch.bfloat16 if args.dtype == "bf16" else torch.float16
-    return torch.autocast(device.type, half, enabled=args.dtype != "fp32")
-
-
-class Dropout(nn.Dropout):
-    """On a CPU, torch draws Bernoulli numbers several times more slowly than uniform ones."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or not self.training or not 0 < self.p < 1:
-            return super().forward(x)
-        return x * torch.rand(x.shape).ge_(self.p).div_(1 - self.p).to(x.dtype)
-
-
-def use_faster_dropout(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if type(module) is nn.Dropout:
-            model.set_submodule(name, Dropout(module.p))
+def join_ranks(device: torch.device) -> None:
+    timeout = timedelta(hours=6)  # the others wait while rank 0 tokenises
+    store = next(dist.rendezvous("env://", timeout=timeout))[0]
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(attempt, store)  # hides the keys left from before torchrun restarted us
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # host numbers never wait for the GPU
+    dist.init_process_group(backend, store=store, rank=rank(), world_size=world(), timeout=timeout)
+    atexit.register(dist.destroy_process_group)
 
 
 def distribute(model: nn.Module, args: Args, **options: Any) -> nn.Module:
@@ -153,14 +121,6 @@ def sync_gradients(model: nn.Module, now: bool) -> AbstractContextManager[Any]:
     if isinstance(model, nn.parallel.DistributedDataParallel) and not now:
         return model.no_sync()
     return nullcontext()
-
-
-def clip_gradients(weights: list[nn.Parameter], limit: float) -> Tensor:
-    """Returns the norm before clipping. A limit of 0 only measures."""
-    norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    if limit:
-        nn.utils.clip_grads_with_norm_(weights, limit, norm)
-    return norm
 
 
 def total(*values: float) -> list[float]:
@@ -195,10 +155,6 @@ def gather(items: list[T]) -> list[T]:
     return gathered
 
 
-def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
 @contextmanager
 def together() -> Iterator[None]:
     """A barrier behind work that one rank does. If it fails, all ranks stop with its message."""
@@ -212,63 +168,32 @@ def together() -> Iterator[None]:
         raise UserError(errors[0])
 
 
-def pad(rows: Sequence[Any], value: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows padded on the right, and their mask. It comes from the lengths, since pad may be a real token."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
-    padded = np.full(mask.shape, value, np.int64)
-    padded[mask] = np.concatenate(rows)
-    return padded, mask
+# ---- FP32, AMP and the scaler
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def precision(args: Args, device: torch.device, allow_fp16: bool = True) -> torch.amp.GradScaler:
+    """Settle --dtype auto. The scaler does nothing except in fp16."""
+    if args.dtype == "auto":
+        if device.type != "cuda":
+            args.dtype = "fp32"
+        elif torch.cuda.is_bf16_supported(including_emulation=False):
+            args.dtype = "bf16"
+        else:
+            args.dtype = "fp16" if allow_fp16 else "fp32"
+    return torch.amp.GradScaler(device.type, enabled=args.dtype == "fp16")
 
 
-# ---- Functions of the seed and the step. Steps count from 1.
+def autocast(args: Args, device: torch.device) -> torch.autocast:
+    half = torch.bfloat16 if args.dtype == "bf16" else torch.float16
+    return torch.autocast(device.type, half, enabled=args.dtype != "fp32")
 
 
-@functools.lru_cache(maxsize=64)
-def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size).astype(np.min_scalar_type(size))
-
-
-def order(size: int, seed: int, start: int, count: int) -> np.ndarray:
-    """`count` indices, from position `start` of an endless run of shuffled epochs."""
-    end = start + count
-    parts = []
-    for epoch in range(start // size, (end - 1) // size + 1):
-        before = epoch * size  # positions in earlier epochs
-        parts.append(permutation(size, seed, epoch)[max(start - before, 0) : end - before])
-    return np.concatenate(parts).astype(np.int64)
-
-
-def global_batch(args: Args) -> int:
-    batch_size = vars(args).get("batch_size", 1)  # seq2seq counts whole batches
-    return int(batch_size * args.grad_accum * world())
-
-
-def seed_dropout(args: Args, step: int, micro: int) -> None:
-    """Seeded by the micro-batch's place in the update, whichever rank runs it."""
-    position = micro * world() + rank()
-    (seed,) = np.random.SeedSequence([args.seed, step, position]).generate_state(1)
-    torch.manual_seed(seed)
-
-
-def learning_rate(args: Args, step: int) -> float:
-    warmup = round(args.warmup * args.steps if args.warmup < 1 else args.warmup)
-    if step <= warmup:
-        return args.lr * step / warmup
-    done = (step - 1 - warmup) / (args.steps - warmup)
-    decay = {
-        "linear": 1 - done,
-        "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "cosine_with_restarts": (1 + math.cos(math.pi * done)) / 2,  # one cycle, as in transformers
-        "inverse_sqrt": (max(warmup, 1) / step) ** 0.5,
-        "warmup_stable_decay": min((1 - done) / 0.3, 1),  # flat, then down over the last 30%
-    }
-    return args.lr * decay.get(args.schedule, 1.0)  # the others are constant
+def clip_gradients(weights: list[nn.Parameter], limit: float) -> Tensor:
+    """Returns the norm before clipping. A limit of 0 only measures."""
+    norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+    if limit:
+        nn.utils.clip_grads_with_norm_(weights, limit, norm)
+    return norm
 
 
 # ---- Checkpoints
@@ -364,7 +289,75 @@ def restore(model: nn.Module, saved: dict[str, Any], allow_new: bool = False) ->
     load_weights(model, loaded | saved["model"], allow_new)
 
 
+# ---- Batches, and functions of the seed and the step. Steps count from 1.
+
+
+@functools.lru_cache(maxsize=64)
+def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size).astype(np.min_scalar_type(size))
+
+
+def order(size: int, seed: int, start: int, count: int) -> np.ndarray:
+    """`count` indices, from position `start` of an endless run of shuffled epochs."""
+    end = start + count
+    parts = []
+    for epoch in range(start // size, (end - 1) // size + 1):
+        before = epoch * size  # positions in earlier epochs
+        parts.append(permutation(size, seed, epoch)[max(start - before, 0) : end - before])
+    return np.concatenate(parts).astype(np.int64)
+
+
+def global_batch(args: Args) -> int:
+    batch_size = vars(args).get("batch_size", 1)  # seq2seq counts whole batches
+    return int(batch_size * args.grad_accum * world())
+
+
+def seed_dropout(args: Args, step: int, micro: int) -> None:
+    """Seeded by the micro-batch's place in the update, whichever rank runs it."""
+    position = micro * world() + rank()
+    (seed,) = np.random.SeedSequence([args.seed, step, position]).generate_state(1)
+    torch.manual_seed(seed)
+
+
+def learning_rate(args: Args, step: int) -> float:
+    warmup = round(args.warmup * args.steps if args.warmup < 1 else args.warmup)
+    if step <= warmup:
+        return args.lr * step / warmup
+    done = (step - 1 - warmup) / (args.steps - warmup)
+    decay = {
+        "linear": 1 - done,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "cosine_with_restarts": (1 + math.cos(math.pi * done)) / 2,  # one cycle, as in transformers
+        "inverse_sqrt": (max(warmup, 1) / step) ** 0.5,
+        "warmup_stable_decay": min((1 - done) / 0.3, 1),  # flat, then down over the last 30%
+    }
+    return args.lr * decay.get(args.schedule, 1.0)  # the others are constant
+
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def pad(rows: Sequence[Any], value: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows padded on the right, and their mask. It comes from the lengths, since pad may be a real token."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+    padded = np.full(mask.shape, value, np.int64)
+    padded[mask] = np.concatenate(rows)
+    return padded, mask
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 # ---- The run
+
+MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
+STOP = threading.Event()  # set by SIGTERM and Ctrl-C
+CTRL_C = threading.Event()
+CLEANUP = ExitStack()  # closed when main() ends
 
 
 class Run:
@@ -658,6 +651,7 @@ CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS]
 PREDICTIONS = [f"{split}_predictions.{kind}" for split in ("val", "test") for kind in ("txt", "jsonl")]
 SCORES = ["results.json", "signatures.txt", *PREDICTIONS]
 LEDGER = ".written"  # lists the names in a folder that are the run's own
+LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
 EXPORT_FLAGS = "run.json"
 EXPORT_TENSORS = "trained.safetensors"
 
@@ -1035,7 +1029,9 @@ def as_flags(values: dict[str, Any]) -> str:
 
 
 def boolean(text: str) -> bool:
-    return bool(["false", "true", "0", "1", "no", "yes"].index(text.lower()) % 2)
+    if text.lower() not in ("true", "1", "yes", "false", "0", "no"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1", "yes")
 
 
 def is_glob(text: str) -> bool:
@@ -1504,6 +1500,31 @@ def layer_matrices(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [weight for name, weight in weights if weight.requires_grad and weight.ndim == 2 and "bias" not in name]
 
 
+# ---- Two speed tricks for a CPU
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, torch draws Bernoulli numbers several times more slowly than uniform ones."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not self.training or not 0 < self.p < 1:
+            return super().forward(x)
+        return x * torch.rand(x.shape).ge_(self.p).div_(1 - self.p).to(x.dtype)
+
+
+def use_faster_dropout(model: nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Dropout:
+            model.set_submodule(name, Dropout(module.p))
+
+
+def keep_freed_memory() -> None:
+    """For the next tensor, as CUDA's allocator does. glibc would hand it back, and fault it in again page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+
+
 # ---- Users' files: finding the splits
 
 SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
@@ -1732,8 +1753,11 @@ def hold_out(rows: list[T], seed: int, fraction: float = 0.05, most: int = 1000)
     """The rows, and a small seeded sample taken out of them."""
     if len(rows) < 2:
         raise UserError(f"{len(rows)} example(s) can't be split for validation: add more, or pass --val_data")
-    held = set(permutation(len(rows), seed, 2**31)[: min(math.ceil(fraction * len(rows)), most)].tolist())
-    return [row for i, row in enumerate(rows) if i not in held], [rows[i] for i in sorted(held)]
+    count = min(math.ceil(fraction * len(rows)), most)
+    shuffled = permutation(len(rows), seed, 2**31)  # an epoch that training never reaches
+    held = set(shuffled[:count].tolist())
+    rest = [row for i, row in enumerate(rows) if i not in held]
+    return rest, [rows[i] for i in sorted(held)]
 
 
 # ---- Users' files: text

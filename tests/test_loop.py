@@ -2,13 +2,13 @@
 
 import importlib
 import json
-import math
 import shutil
 import sys
 
 import pytest
 import tiny
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
@@ -22,16 +22,16 @@ VARIANTS = dict(
 )
 
 
-def poison(monkeypatch, steps):
-    """Make the gradient NaN at these steps."""
-    clip, calls = common.clip_gradients, iter(range(1, 10**6))
+def poisoned(script, folder, steps):
+    """A copy of the script whose gradient is NaN at these steps."""
+    backward = "                scaler.scale(part"
+    return tiny.hack(
+        script, folder, (backward, f"                part *= math.nan if step in {steps} else 1\n{backward}")
+    )
 
-    def poisoned(weights, limit):
-        if next(calls) in steps:
-            weights[-1].grad.view(-1)[0] = math.nan
-        return clip(weights, limit)
 
-    monkeypatch.setattr(common, "clip_gradients", poisoned)
+def after_each_update(function):
+    return register_optimizer_step_post_hook(lambda *_: function())
 
 
 def test_run_folder(script, lab, tmp_path):
@@ -91,19 +91,20 @@ def test_gradient_does_not_depend_on_micro_batches(script, lab, tmp_path):
         assert tiny.column(a, key) == pytest.approx(tiny.column(b, key), rel=2e-3)
 
 
-def test_a_non_finite_update_is_skipped(script, lab, tmp_path, monkeypatch):
+def test_a_non_finite_update_is_skipped(script, lab, tmp_path):
     before = lab.run(script, tmp_path / "before", "--steps 2")
-    poison(monkeypatch, [3])
-    after = lab.run(script, tmp_path / "after", "--steps 3")
+    after = tmp_path / "after"
+    poisoned(script, tmp_path, [3]).main(lab.command(script, after, "--steps 3"))
     tiny.assert_same_weights(before, after)
     assert tiny.column(after, "grad_norm")[2] is None  # strict JSON
 
 
-def test_lasting_overflow_fails_and_keeps_the_last_good_checkpoint(script, lab, tmp_path, monkeypatch):
-    poison(monkeypatch, range(3, 100))
+def test_lasting_overflow_fails_and_keeps_the_last_good_checkpoint(script, lab, tmp_path):
     with pytest.raises(SystemExit, match="non-finite.*--lr"):
-        lab.run(script, tmp_path, "--steps 50 --save_every 1")
-    assert tiny.checkpoint(tmp_path)["step"] == 2
+        poisoned(script, tmp_path, range(3, 100)).main(
+            lab.command(script, tmp_path / "run", "--steps 50 --save_every 1")
+        )
+    assert tiny.checkpoint(tmp_path / "run")["step"] == 2
 
 
 def test_patience(script, lab, tmp_path):
@@ -181,15 +182,14 @@ class Waits(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_an_update_waits_for_the_device_once(script, lab, tmp_path, monkeypatch):
+def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
     larger = dict(
         rmt_lm=["--max_n_segments 6 --sum_loss --k2 2 --model", lab.model("gpt2", num_hidden_layers=4)],
         moe_sft=["--num_experts 16 --model", lab.model("llama", num_hidden_layers=4)],
     ).get(script, ["--model", lab.model("t5", num_layers=4)])
     for name, flags in dict(small=[], large=[*larger, "--grad_accum 3"]).items():
         counts, waits = [], Waits()
-        monkeypatch.setattr(common, "interrupted", lambda: counts.append(waits.count))  # noqa: B023
-        with waits:
+        with waits, after_each_update(lambda: counts.append(waits.count)):  # noqa: B023
             lab.run(script, tmp_path / name, "--steps 3 --log_every 0", *flags)
         assert counts[1] - counts[0] == 1
 
@@ -202,8 +202,8 @@ def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, 
     counter, compile, counts = CompileCounterWithBackend("aot_eager"), torch.compile, []
     plain = lab.run(script, tmp_path / "plain", "--dropout 0 --steps 14")
     monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=counter, **options))
-    monkeypatch.setattr(common, "interrupted", lambda: counts.append(counter.frame_count))
-    compiled = lab.run(script, tmp_path / "compiled", "--dropout 0 --steps 14 --compile")
+    with after_each_update(lambda: counts.append(counter.frame_count)):
+        compiled = lab.run(script, tmp_path / "compiled", "--dropout 0 --steps 14 --compile")
     assert tiny.column(compiled, "loss") == pytest.approx(tiny.column(plain, "loss"), rel=1e-3)
     assert 0 < counts[6] == counts[12]
 

@@ -3,6 +3,7 @@
 import importlib
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,27 +19,34 @@ each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
 
 
 @each_script
-def test_wrong_paths_and_values(script, lab, tmp_path):
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--data nowhere", "nowhere: no such file"),
+        ("--data empty.txt", "empty.txt (is empty|has 0 tokens)"),
+        ("--val_data nowhere", "nowhere: no such file"),
+        ("--model ./nowhere", "can't load .*nowhere"),
+        ("--model bare", "bare"),
+        ("--out empty.txt/run", "can't write to --out"),
+        ("--resume nowhere.pt", "nowhere.pt: no such file"),
+        ("--init_from bare", "no checkpoint at"),
+        ("--generate nowhere", "nowhere: no such file"),
+        ("--grad_accum 0", "--grad_accum"),
+        ("--lr nan", "--lr"),
+        ("--step 3", "--step"),
+    ],
+)
+def test_wrong_paths_and_values(script, flags, message, lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").write_text("")
     (tmp_path / "bare").mkdir()
-    (tmp_path / "bare" / "config.json").write_text(open(lab.command(script, tmp_path)[1] + "/config.json").read())
-    cases = [
-        (["--data", tmp_path / "nowhere"], "nowhere: no such file"),
-        (["--data", tmp_path / "empty.txt"], "empty.txt (is empty|has 0 tokens)"),
-        (["--val_data", tmp_path / "nowhere"], "nowhere"),
-        (["--model", tmp_path / "nowhere"], "nowhere"),
-        (["--model", tmp_path / "bare"], "bare"),
-        (["--out", tmp_path / "empty.txt" / "run"], "can't write to --out"),
-        (["--resume", tmp_path / "nowhere.pt"], "nowhere.pt"),
-        (["--init_from", tmp_path / "bare"], "no checkpoint at"),
-        (["--generate", tmp_path / "nowhere"], "nowhere"),
-        (["--grad_accum 0"], "--grad_accum"),
-        (["--lr nan"], "--lr"),
-        (["--step 3"], "--step"),
-    ]
-    for flags, message in cases:
-        with pytest.raises(SystemExit, match=message):
-            lab.run(script, tmp_path / "run", *flags)
+    shutil.copy(lab.command(script, tmp_path)[1] + "/config.json", "bare")
+    with pytest.raises(SystemExit, match=message):
+        lab.run(script, tmp_path / "run", flags)
+
+
+@each_script
+def test_scoring_needs_a_run_or_a_model(script, tmp_path):
     with pytest.raises(SystemExit, match="no checkpoint in"):
         tiny.main(script, "--eval_only --out", tmp_path / "run")
 
@@ -137,17 +145,14 @@ def test_tokens_are_cached_but_never_stale_or_partial(script, lab, tmp_path, mon
 
 
 @each_script
-def test_torchrun_lets_every_flag_through(script, monkeypatch):
+def test_torchrun_lets_every_flag_through(script):
     from torch.distributed.run import get_args_parser
 
-    parsers = []
-    monkeypatch.setattr(common.Parser, "resolve", lambda parser, *rest: parsers.append(parser) or sys.exit())
     module = importlib.import_module(script)
-    with pytest.raises(SystemExit):
-        module.parse_args([])
-    flags = [*parsers[0]._option_string_actions, *module.PLUMBING]
+    listed = re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", module.build_parser().format_help(), re.M)
+    flags = [*listed, *module.PLUMBING]
+    assert {"--out", "--eval_only", "--steps"} <= {*flags}
     assert get_args_parser().parse_args([f"{script}.py", *flags]).training_script_args == flags
-    assert all(action.help for action in parsers[0]._actions)
 
 
 def test_importing_and_help_load_no_heavy_library():

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from test_rmt import M, S, build, random_tokens
 from transformers import AutoModelForCausalLM
 
-import common
 import rmt_lm
 
 ASSOCIATIVE = f"--memory associative --key_width 4 --input_size {S + M}"

@@ -153,14 +153,17 @@ class Experts(nn.Module):
 
     def __init__(self, d: int, args: Args) -> None:
         super().__init__()
-        E, r = args.num_experts, args.adapter_dim
+        E = args.num_experts
+        r = args.adapter_dim
         self.k = args.topk
         self.scale = args.moe_scaling
         self.dropout = nn.Dropout(args.dropout)
         self.router = nn.Linear(d, E, bias=False)
         bound = d**-0.5  # as nn.Linear starts
-        self.down = nn.Parameter(torch.empty(E, r, d).uniform_(-bound, bound))
-        self.up = nn.Parameter(torch.zeros(E, r, d))  # so training begins at the dense model
+        down = torch.empty(E, r, d).uniform_(-bound, bound)
+        up = torch.zeros(E, r, d)  # so training begins at the dense model
+        self.down = nn.Parameter(down)
+        self.up = nn.Parameter(up)
         self.choices: list[tuple[Tensor, Tensor]] | None = None  # recorded for the balance loss, while `collecting`
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
@@ -171,23 +174,33 @@ class Experts(nn.Module):
         gates = top.softmax(-1)  # (N, k)
         if self.choices is not None:
             self.choices.append((logits, chosen))
-        mix = self.grouped if self.can_group(h) else self.dense
-        added = mix(self.dropout(h), self.scale * gates, chosen)  # (N, d)
+
+        mix = self.dense
+        if self.can_group(h):  # the same sum, faster
+            mix = self.grouped
+        dropped = self.dropout(h)
+        added = mix(dropped, self.scale * gates, chosen)  # (N, d)
         return h + added.to(h.dtype)
 
     def dense(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         """The definition: all experts as one wide adapter, with a gate of zero on those that weren't chosen."""
         E, r, _ = self.up.shape
-        all_gates = gates.new_zeros(len(h), E).scatter(1, chosen, gates)  # (N, E)
-        inner = F.gelu(F.linear(h, self.down.flatten(0, 1)))  # (N, E r)
-        gated = inner.view(-1, E, r) * all_gates[..., None]
-        return gated.flatten(1) @ self.up.flatten(0, 1)
+        down = self.down.flatten(0, 1)  # (E r, d)
+        up = self.up.flatten(0, 1)  # (E r, d)
+        all_gates = gates.new_zeros(len(h), E)
+        all_gates = all_gates.scatter(1, chosen, gates)  # (N, E)
+
+        inner = F.gelu(F.linear(h, down))  # (N, E r)
+        by_expert = inner.view(-1, E, r)
+        gated = by_expert * all_gates[..., None]
+        return gated.flatten(1) @ up  # (N, d)
 
     # The rest of this class is a speed trick and two hooks. It stands here because exports get a copy of the class.
 
     def can_group(self, h: Tensor) -> bool:
         """On most GPUs, `grouped_mm` makes the host wait."""
-        aligned = all(size % 8 == 0 for size in self.up.shape[1:])
+        _, r, d = self.up.shape
+        aligned = r % 8 == 0 and d % 8 == 0
         return aligned and h.is_cpu and not torch.compiler.is_compiling()
 
     def grouped(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
@@ -198,9 +211,11 @@ class Experts(nn.Module):
         tokens = order // self.k
         inputs = h.to(self.up.dtype).index_select(0, tokens)  # (N k, d)
         weights = gates.flatten().index_select(0, order)  # (N k,)
-        inner = F.gelu(F.grouped_mm(inputs, self.down.mT, offs=ends))  # (N k, r)
-        outer = F.grouped_mm(inner * weights[:, None], self.up, offs=ends)  # (N k, d)
-        return outer.new_zeros(h.shape).index_add_(0, tokens, outer)
+        inner = F.grouped_mm(inputs, self.down.mT, offs=ends)  # (N k, r)
+        gated = F.gelu(inner) * weights[:, None]
+        outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
+        total = outer.new_zeros(h.shape)
+        return total.index_add_(0, tokens, outer)
 
     def attach(self, layer: Any) -> None:
         if hasattr(layer, "mlp"):
@@ -208,15 +223,18 @@ class Experts(nn.Module):
         else:  # as in OPT
             first = layer.fc1
             last = layer.fc2
-        self.hooks = first.register_forward_pre_hook(self.read), last.register_forward_hook(self.add)
+        reads_x = first.register_forward_pre_hook(self.read)
+        adds_to_h = last.register_forward_hook(self.add)
+        self.hooks = reads_x, adds_to_h
 
     def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
         self.input = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], h: Tensor) -> Tensor:
-        x = self.input
+        x = self.input.flatten(0, -2)  # (N, d)
         self.input = h.new_empty(0)  # so that it can be freed
-        return self(x.flatten(0, -2), h.flatten(0, -2)).view_as(h)
+        output = self(x, h.flatten(0, -2))
+        return output.view_as(h)
 
 
 class Batch(NamedTuple):
@@ -246,7 +264,8 @@ class MoE(nn.Module):
         hidden = hidden.index_select(0, batch.scored)
         loss = self.cross_entropy(hidden, batch.targets)
         if not self.experts:  # plain QLoRA
-            return loss, torch.zeros_like(loss), loss.new_zeros(0, 0)
+            no_counts = loss.new_zeros(0, 0)
+            return loss, torch.zeros_like(loss), no_counts
         logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
         imbalance, counts = balance_loss(logits, chosen, batch, shares)
         return loss, imbalance, counts
@@ -263,31 +282,43 @@ class MoE(nn.Module):
         return chunked_loss(self, hidden, targets, chunk_logits)
 
 
-def balance_loss(logits: Tensor, chosen: Tensor, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def balance_loss(
+    logits: Tensor,  # (layers, N, E)
+    chosen: Tensor,  # (layers, N, k)
+    batch: Batch,
+    shares: Tensor | None = None,  # (layers, E)
+) -> tuple[Tensor, Tensor]:
     """E x the sum over experts of f x P, in each layer: 1 when the load is even, and E / k when it has collapsed.
 
     P is an expert's mean probability, and f its share of the choices. `shares` gives f over the whole of the previous
-    update, as (layers, E). Then only the update must be even, and an example may keep to a few experts.
+    update. Then only the update must be even, and an example may keep to a few experts.
     Without it, f is each example's own.
     """
     E = logits.shape[2]
     with torch.autocast(logits.device.type, enabled=False):
+        # A product with `members` sums over each example's tokens.
+        members = batch.members  # (B, N)
+        lengths = members.sum(1, keepdim=True)  # (B, 1)
         picked = torch.zeros_like(logits).scatter(2, chosen, 1.0)  # (layers, N, E)
-        counts = batch.members @ picked  # (layers, B, E)
-        lengths = batch.members.sum(1, keepdim=True)  # (B, 1)
-        P = batch.members @ logits.softmax(-1) / lengths  # (layers, B, E)
+        counts = members @ picked  # (layers, B, E)
+        probabilities = logits.softmax(-1)
+        P = members @ probabilities / lengths  # (layers, B, E)
         if shares is None:
             f = counts / counts.sum(2, keepdim=True)
-            balance = E * (f * P).sum(2).mean(0)  # (B,)
+            by_layer = (f * P).sum(2)  # (layers, B)
+            balance = E * by_layer.mean(0)  # (B,)
         else:
             # E sum f P = 1 + E sum (f - 1 / E) P, since P adds up to 1.
             # In this form an even load has no gradient at all, and no rounding noise for Adam to magnify.
-            excess = shares[:, None] - 1 / E
-            balance = 1 + E * (excess * P).sum(2).mean(0)
+            f = shares[:, None]
+            excess = f - 1 / E
+            by_layer = (excess * P).sum(2)
+            balance = 1 + E * by_layer.mean(0)
 
         # An example weighs as much as in the cross-entropy, however the update is divided.
-        scored_per_example = batch.members.index_select(1, batch.scored).sum(1)  # (B,)
-        return balance @ scored_per_example, counts.sum(1)
+        scored_members = members.index_select(1, batch.scored)
+        weights = scored_members.sum(1)  # (B,)
+        return balance @ weights, counts.sum(1)
 
 
 # ---- Collecting the routing, and speed tricks. A first reading can skip these.

@@ -10,6 +10,7 @@ Xiao, Xu, Li, Lu and Li, "Decomposed Prompt Tuning via Low-Rank Reparameterizati
     torchrun prompt_t5_ddp.py --out out/reviews --generate new_reviews.csv
 """
 
+import copy
 import functools
 import itertools
 import json
@@ -176,7 +177,7 @@ class PromptT5(nn.Module):
         super().__init__()
         self.lm = lm.requires_grad_(False)
         self.args = args
-        self.use_prompts = True  # false while the "no prompt" baseline is scored
+        self.use_prompts = True  # false in the copy that is the "no prompt" baseline
         self.extra: dict[str, Any] = {}  # the checkpoint's, from which `classify` knows the task
 
         L = args.enc_prompt_tokens
@@ -184,25 +185,33 @@ class PromptT5(nn.Module):
         d = lm.config.d_model
         # By default these random factors only give the shapes, and `start_from` fills them from a text.
         if args.prompt_init == "vocab":
-            common_tokens = torch.randint(min(5000, lm.config.vocab_size), (L,))  # the low ids are the frequent ones
-            factors = factorise(self.embed(common_tokens).float(), r)
+            frequent = min(5000, lm.config.vocab_size)  # the low ids
+            tokens = torch.randint(frequent, (L,))
+            factors = factorise(self.embed(tokens).float(), r)
         elif r:  # the paper's start
-            factors = [torch.rand(L, r) - 0.5, torch.rand(r, d) - 0.5]
+            A = torch.rand(L, r) - 0.5
+            B = torch.rand(r, d) - 0.5
+            factors = [A, B]
         else:
             factors = [torch.rand(L, d) - 0.5]
         self.factors = nn.ParameterList(factors if L else [])
+
         P = args.dec_prompt_tokens
         self.decoder_prompt = nn.Parameter(torch.randn(P, d), requires_grad=P > 0)
 
     @torch.no_grad()
     def start_from(self, tokens: list[int]) -> None:
         """Begin as a text, repeated to L tokens. T5 takes the paper's random start for L tokens of noise."""
-        repeated = np.resize(tokens, self.args.enc_prompt_tokens)
-        prompt = self.embed(torch.tensor(repeated, device=self.lm.device)).float().cpu()  # (L, d)
-        prompt += 0.05 * prompt.std() * torch.randn_like(prompt)  # or the copies of a token would learn alike
-        for factor, start in zip(self.factors, factorise(prompt, self.args.bottle_neck), strict=True):
+        L = self.args.enc_prompt_tokens
+        repeated = torch.tensor(np.resize(tokens, L), device=self.lm.device)
+        prompt = self.embed(repeated).float().cpu()  # (L, d)
+        jitter = 0.05 * prompt.std()
+        prompt += jitter * torch.randn_like(prompt)  # or the copies of a token would learn alike
+        starts = factorise(prompt, self.args.bottle_neck)
+        for factor, start in zip(self.factors, starts, strict=True):
+            rows, columns = start.shape  # smaller than the factor's only where r is above L
             factor.zero_()
-            factor[: start.shape[0], : start.shape[1]] = start  # smaller only where r is above L
+            factor[:rows, :columns] = start
 
     def encoder_prompt(self) -> Tensor:
         """(L, d)"""
@@ -215,10 +224,11 @@ class PromptT5(nn.Module):
             return A @ B
 
     def embed(self, tokens: Tensor, prompt: Tensor | None = None) -> Tensor:
-        x = self.lm.get_input_embeddings()(tokens)
+        x = self.lm.get_input_embeddings()(tokens)  # (B, S, d)
         if prompt is None or not self.use_prompts:
             return x
-        return torch.cat([prompt.expand(len(x), -1, -1), x], dim=1)
+        copies = prompt.expand(len(x), -1, -1)  # (B, L, d)
+        return torch.cat([copies, x], dim=1)
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         """What the decoder needs of the source. The mask gains L leading ones, for cross-attention too."""
@@ -233,11 +243,13 @@ class PromptT5(nn.Module):
         T = batch.shifted.shape[1]
 
         def keep_scored(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0][:, -T:].flatten(0, 1).index_select(0, batch.scored)
+            hidden = inputs[0][:, -T:]  # (B, T, d)
+            return hidden.flatten(0, 1).index_select(0, batch.scored)
 
         # A hook, because calling the head ourselves would miss the rescaling that T5 has and Flan-T5 lacks.
         x = self.embed(batch.shifted, self.decoder_prompt)
-        with self.lm.get_output_embeddings().register_forward_pre_hook(keep_scored):
+        head = self.lm.get_output_embeddings()
+        with head.register_forward_pre_hook(keep_scored):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
         return out.logits.float()
 
@@ -245,10 +257,12 @@ class PromptT5(nn.Module):
         """(B, K): the log-probability that T5 writes each label whole, and then stops."""
         B = len(encoded["attention_mask"])
         N = len(tree.inputs)
-        x = self.embed(tree.inputs.expand(B, N), self.decoder_prompt)
+        prefixes = tree.inputs.expand(B, N)  # the last token of each prefix of a label
+        x = self.embed(prefixes, self.decoder_prompt)
         with attending_along(tree, self.lm.decoder):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
-        log_probs = out.logits[:, -N:].float().log_softmax(-1)  # (B, N, vocabulary)
+        logits = out.logits[:, -N:]  # (B, N, vocabulary)
+        log_probs = logits.float().log_softmax(-1)
         of_tokens = log_probs[:, tree.nodes, tree.tokens]  # (B, K, T)
         return (of_tokens * tree.real).sum(-1)
 
@@ -256,7 +270,9 @@ class PromptT5(nn.Module):
         """The summed loss."""
         encoded = encoded or self.encode(batch.source, batch.mask)
         if batch.tree is None or batch.classes is None:
-            return F.cross_entropy(self.logits(batch, encoded), batch.targets, reduction="sum")
+            logits = self.logits(batch, encoded)  # of a free text
+            return F.cross_entropy(logits, batch.targets, reduction="sum")
+
         likelihoods = self.label_likelihoods(batch.tree, encoded)  # (B, K)
         ranking_loss = F.cross_entropy(likelihoods, batch.classes, reduction="sum")  # -log softmax(s)[right]
         # That alone would never teach T5 to write a label, which is all that the export can do.
@@ -265,7 +281,11 @@ class PromptT5(nn.Module):
 
     @torch.no_grad()
     def generate(
-        self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int = 20, encoded: dict[str, Any] | None = None
+        self,
+        input_ids: Tensor,  # (B, S)
+        attention_mask: Tensor,  # (B, S)
+        max_new_tokens: int = 20,
+        encoded: dict[str, Any] | None = None,  # `encode` of those, if it is at hand
     ) -> Tensor:
         """Greedy. The decoder prompt goes into the cache with the start token, and is never fed again."""
         config = self.lm.config
@@ -276,7 +296,8 @@ class PromptT5(nn.Module):
         done = torch.zeros_like(tokens, dtype=torch.bool)
         while tokens.shape[1] <= max_new_tokens and not done.all():
             out = self.lm(**encoded, decoder_inputs_embeds=x, cache=cache, use_cache=True)
-            new = out.logits[:, -1:].argmax(-1).masked_fill(done, config.pad_token_id)
+            likeliest = out.logits[:, -1:].argmax(-1)  # (B, 1)
+            new = likeliest.masked_fill(done, config.pad_token_id)
             tokens = torch.cat([tokens, new], dim=1)
             done = done | (new == config.eos_token_id)
             x = self.embed(new)
@@ -766,7 +787,10 @@ def source_text(name: str, spec: Task, row: Row, args: Args) -> str:
 def label_map(spec: Task) -> dict[str, str]:
     """The label for each way that the data may write one."""
     codes = spec.values or [str(i) for i in range(len(spec.labels))]
-    return {plain(key): label for keys in (spec.labels, spec.spellings, codes) for key, label in zip(keys, spec.labels)}  # noqa: B905
+    labels = {}
+    for keys in (spec.labels, spec.spellings, codes):
+        labels |= dict(zip(map(plain, keys), spec.labels, strict=False))
+    return labels
 
 
 def gold_answers(name: str, spec: Task, row: Row, labels: dict[str, str] | None = None) -> list[str]:
@@ -834,7 +858,8 @@ def tokenise(title: str, examples: list[Example], tokenizer: Any, args: Args, dr
         sources = common.encode(tokenizer, [common.clip(example.source, args.max_source_length) for example in chunk])
         targets = common.encode(tokenizer, [common.clip(example.target, args.max_target_length) for example in chunk])
         for example, source, target in zip(chunk, sources, targets, strict=True):
-            cut += len(source) > args.max_source_length or len(target) > args.max_target_length
+            if len(source) > args.max_source_length or len(target) > args.max_target_length:
+                cut += 1
             tail = wording(TASKS[example.task], args).tail if example.task in TASKS else 1
             tail = min(tail, args.max_source_length // 2)
             source = source[:-tail][: args.max_source_length - tail] + source[-tail:]
@@ -1262,13 +1287,11 @@ def validate(model: PromptT5, tokenizer: Any, data: Data, extra: dict[str, Any])
     return metrics, float(np.mean(firsts)) - 1e-6 * metrics["val_loss"]
 
 
-@contextmanager
-def without_prompts(model: PromptT5) -> Iterator[None]:
-    model.use_prompts = False
-    try:
-        yield
-    finally:
-        model.use_prompts = True
+def without_prompts(model: PromptT5) -> PromptT5:
+    """The baseline. It shares the model's T5."""
+    bare = copy.copy(model)
+    bare.use_prompts = False
+    return bare
 
 
 def prediction_lines(name: str, examples: list[Example], answers: Answers) -> Iterator[str]:
@@ -1301,8 +1324,7 @@ def final_results(model: PromptT5, tokenizer: Any, data: Data, extra: dict[str, 
         lines = list[str]()
         answers = {name: answer_task(model, tokenizer, name, examples, extra) for name, examples in tasks.items()}
         results |= split_metrics(split, tasks, answers, args, extra)
-        with without_prompts(model):
-            untrained, _ = evaluate(model, tokenizer, split, tasks, extra)
+        untrained, _ = evaluate(without_prompts(model), tokenizer, split, tasks, extra)
         for name, examples in tasks.items():
             spec = find_tasks(args, extra)[name]
             if spec.labels:

@@ -179,28 +179,38 @@ class RMT(nn.Module):
         self.lm = lm
         self.args = args
         self.segment_length = segment_length(args)
-        self.kind = args.memory if args.num_mem_tokens else "paper"  # with no memory tokens, that one does nothing
+        M = args.num_mem_tokens
+        self.kind = args.memory if M else "paper"  # with no memory tokens, that one does nothing
 
         # The memory tokens start out at the scale of the embeddings whose place they take.
         with torch.no_grad():
             V = lm.get_input_embeddings().num_embeddings
-            embeddings = self.embed(torch.arange(V)).float()  # (V, d)
+            embeddings = self.embed(torch.arange(V))  # (V, d)
+        scale = embeddings.float().std()
         d = embeddings.shape[1]
-        first = torch.randn(args.num_mem_tokens, d) * embeddings.std()
-        self.memory = nn.Parameter(first, requires_grad=args.num_mem_tokens > 0)  # m0, (M, d)
+        m0 = torch.randn(M, d) * scale
+        self.memory = nn.Parameter(m0, requires_grad=M > 0)
+
         if self.kind == "gated":
-            self.gate = nn.Parameter(0.1 * embeddings.std() * torch.ones(d))
-        self.layers = decoder_layers(lm) if self.kind == "associative" else []
-        width = lm.config.get_text_config().hidden_size
-        self.associations: Any = nn.ModuleList(Association(width, args.key_width) for _ in self.layers)
+            gate = 0.1 * scale * torch.ones(d)  # small, so the memory starts near m0
+            self.gate = nn.Parameter(gate)
+
+        self.width = lm.config.get_text_config().hidden_size  # d, except in some of OPT
+        self.layers = []
+        if self.kind == "associative":
+            self.layers = decoder_layers(lm)
+        self.associations: Any = nn.ModuleList()
+        for _ in self.layers:
+            self.associations.append(Association(self.width, args.key_width))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
 
     def first_memory(self, B: int) -> Tensor:
         if self.kind == "associative":
-            d = self.lm.config.get_text_config().hidden_size
-            return self.memory.new_zeros(B, len(self.layers), 6 * self.args.key_width, d + 1)
+            rows = 6 * self.args.key_width
+            columns = self.width + 1
+            return self.memory.new_zeros(B, len(self.layers), rows, columns)
         return self.memory.expand(B, -1, -1)
 
     def memory_tokens(self, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -218,71 +228,74 @@ class RMT(nn.Module):
         if self.kind == "gated":
             # Hidden states are far larger than embeddings, and a pretrained model takes them for noise.
             # A few channels are huge, too, and would drown the rest in a layer norm.
-            typical = written.detach().abs().median(-1, keepdim=True).values  # (B, M, 1)
-            normalised = torch.tanh(written.float() / (typical + 1e-6))
+            sizes = written.detach().abs()
+            typical = sizes.median(-1, keepdim=True).values  # (B, M, 1)
+            relative = written.float() / (typical + 1e-6)
+            normalised = torch.tanh(relative)
             # This adds to m0. The old memory lives on only through `written`.
             return self.memory + self.gate * normalised
         matrices = []
         for i, association in enumerate(self.associations):
-            matrices.append(association.write(memory[:, i], layer_outputs[i], noise))
+            state = memory[:, i]
+            state = association.write(state, layer_outputs[i], noise)
+            matrices.append(state)
         return torch.stack(matrices, dim=1)
 
     def segment(
-        self, memory: Tensor, text: Tensor, targets: Tensor, write: bool, scored: Tensor | None = None, noise: float = 0
+        self,
+        memory: Tensor,
+        text: Tensor,  # (B, S) tokens, or their (B, S, d) embeddings
+        targets: Tensor,  # (B, T), of the text's last T positions
+        write: bool,  # false if nothing will read the next memory
+        scored: Tensor | None = None,  # the places that count among those B x T, if not all
+        noise: float = 0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses.
-
-        `text` is (B, S) tokens or their (B, S, d) embeddings. The (B, T) `targets` belong to its last T positions.
-        `scored` picks among those B x T, if not all count.
-        """
+        """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses."""
         if not text.is_floating_point():
             text = self.embed(text)
         before, after = self.memory_tokens(memory)
-        parts = [before, text, after] if write else [before, text]
+        parts = [before, text]
+        if write:
+            parts.append(after)
         x = torch.cat(parts, dim=1)  # (B, M + S + M, d)
         end = before.shape[1] + text.shape[1]  # of the text
         T = targets.shape[1]
 
         with associating(self, memory) as layer_outputs:  # each layer calls `Association.read` on its input
             if T:
-                hidden, logits = self.predict(x, slice(end - T, end), scored)
+                positions = slice(end - T, end)
+                hidden, logits = self.predict(x, positions, scored)
                 loss, wrong = judge(logits, targets, scored)
             else:  # only history
                 with self.outputs_from(end):
-                    hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
+                    out = self.lm.base_model(inputs_embeds=x, use_cache=False)
+                hidden = out.last_hidden_state
                 loss = wrong = x.new_zeros(())
+
         if write:
             M = after.shape[1]
-            written = [last(h, M) for h in layer_outputs]  # (B, M, d) for each layer
-            memory = self.next_memory(memory, last(hidden, M), written, noise)
+            written = last(hidden, M)  # (B, M, d)
+            by_layer = [last(h, M) for h in layer_outputs]
+            memory = self.next_memory(memory, written, by_layer, noise)
             if noise:
-                for association, m in zip(self.associations, written, strict=True):
+                for association, m in zip(self.associations, by_layer, strict=True):
                     loss = loss + association.cost_of_writing(m)
         return memory, loss, wrong
 
     def forward(
         self,
-        tokens: Tensor,
-        history: int,
-        memory: Tensor | None = None,
-        noise: float = 0.0,
-        carry: bool = False,
-        spans: np.ndarray | None = None,
+        tokens: Tensor,  # (B, overlap + L + 1). A segment first rereads `overlap` tokens of the one before
+        history: int,  # predictions before this position are not scored
+        memory: Tensor | None = None,  # to read on from an earlier call, which was made with `carry`
+        noise: float = 0.0,  # teaches the memory to last: see `add_noise` and `Association.write`
+        carry: bool = False,  # the last segment writes a memory too
+        spans: np.ndarray | None = None,  # (B, 3), for unlike windows: where each begins, is answered, and ends
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Read (B, overlap + L + 1) tokens, and score the predictions from position `history` on. Returns as `segment`.
-
-        A segment first rereads `overlap` tokens of the one before.
-        To read on in another call, pass `carry` to this one and the memory that it returns to the next.
-        Windows of unlike lengths need their (B, 3) `spans`: where each begins, where its answer does, and its end.
-        `noise` teaches the memory to last. It is added to memory tokens. For an associative memory it pushes each
-        write, and turns on a small loss on writing.
-        """
+        """Read the windows segment by segment. Returns as `segment` does."""
         first = self.first_memory(len(tokens))
         if memory is None:
             memory = first
-        # The loss starts at a zero that depends on the memory's weights: DDP wants a gradient for each of them.
-        sums = [weight.sum() for weight in self.memory_weights()]
-        loss = 0 * torch.stack(sums).sum()
+        loss = zero_from(self.memory_weights())
         wrong = tokens.new_zeros(len(tokens))
 
         for step in plan(self, tokens, history, carry, spans):
@@ -302,18 +315,15 @@ class RMT(nn.Module):
 
     def predict(self, x: Tensor, positions: slice, scored: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The stock model's final hidden states, and its logits at `positions` only."""
-        mask = sliding_mask(x, self.segment_length) if self.args.sliding_window else None
+        mask = None
+        if self.args.sliding_window:  # a baseline
+            mask = sliding_mask(x, self.segment_length)
         with head_at(self.lm, positions, scored) as hidden:
-            logits = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False).logits
-        return hidden[0], logits
+            out = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False)
+        return hidden[0], out.logits
 
     def outputs_from(self, start: int) -> AbstractContextManager[None]:
-        """Only for speed: the last layer may pass over the positions before `start`."""
-        if self.args.compile:  # a hook would recompile
-            return nullcontext()
-        if self.lm.config.model_type == "llama" and not self.training:
-            return shortening_last_layer(self.lm, start)
-        return skipping_last_block(self.lm, start)
+        return shortcut(self, start)  # only for speed
 
 
 class Association(nn.Module):
@@ -337,13 +347,18 @@ class Association(nn.Module):
     def phi(x: Tensor) -> Tensor:
         """DPFP-3 (Schlag et al.): k numbers become 6k, sparse and never negative, so unlike keys hardly overlap."""
         u = torch.cat([x, -x], dim=-1).relu()
-        return torch.cat([u * u.roll(j, dims=-1) for j in (1, 2, 3)], dim=-1)
+        products = []
+        for j in (1, 2, 3):
+            neighbours = u.roll(j, dims=-1)
+            products.append(u * neighbours)
+        return torch.cat(products, dim=-1)
 
     def look_up(self, state: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The values k A / (k . z) under these keys, and k . z, which says how much was written under each."""
         found = keys @ state  # (B, positions, d + 1)
-        seen = found[..., -1:] + self.EPS
-        return found[..., :-1] / seen, seen
+        sums = found[..., :-1]  # k A
+        seen = found[..., -1:] + self.EPS  # k . z
+        return sums / seen, seen
 
     def read(self, state: Tensor, h: Tensor) -> Tensor:
         """`h` is the layer's (B, S, d) input."""
@@ -360,50 +375,40 @@ class Association(nn.Module):
             strength = self.strength(m)  # (B, M, 1)
             if noise:
                 # Faint writes add up over thousands of segments. A random push makes filler learn a very low strength.
-                strength = strength + noise * torch.rand_like(strength[:, :1])
+                push = torch.rand_like(strength[:, :1])  # (B, 1, 1)
+                strength = strength + noise * push
             beta = strength.sigmoid()
             old, seen = self.look_up(state, keys)
-            change = beta * (self.value(m) - old)  # the new value replaces the old
+            new = self.value(m)  # (B, M, d)
+            change = beta * (new - old)  # the new value replaces the old
 
             # z gains only the part of a key that it doesn't have yet, and all of it in the first segment.
             size = keys.square().sum(-1, keepdim=True) + self.EPS
-            gamma = (1 - seen / size).clamp(0, 1).detach()  # (B, M, 1)
-            is_empty = (state[..., -1:] == 0).all(1, keepdim=True)
+            gamma = 1 - seen / size  # (B, M, 1)
+            gamma = gamma.clamp(0, 1).detach()
+            z = state[..., -1:]
+            is_empty = (z == 0).all(1, keepdim=True)
             gamma = gamma.masked_fill(is_empty, 1.0)
-            return state + keys.mT @ torch.cat([change, gamma], dim=-1)
+
+            # A += k^T change and z += k^T gamma, in one product.
+            both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
+            return state + keys.mT @ both
 
     def cost_of_writing(self, m: Tensor) -> Tensor:
         """Without it, a model writes filler too, under a key that it never reads, which slowly leaks into the rest."""
-        return self.WRITE_COST * F.softplus(self.strength(m).float()).sum()
-
-
-def last(h: Tensor, count: int) -> Tensor:
-    """h[:, -count:], also for a count of 0."""
-    return h[:, h.shape[1] - count :]
-
-
-def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The summed loss, and each window's count of wrong guesses."""
-    B, T = targets.shape
-    if scored is None:
-        scored = torch.arange(B * T, device=targets.device)
-    logits = logits.flatten(0, -2)  # (scored, V)
-    wanted = targets.flatten()[scored]
-    loss = F.cross_entropy(logits, wanted, reduction="sum")
-    wrong = targets.new_zeros(B)
-    if not logits.requires_grad:  # training has no use for them
-        misses = logits.argmax(-1) != wanted
-        wrong.index_add_(0, scored // T, misses.long())
-    return loss, wrong
+        strength = self.strength(m).float()
+        return self.WRITE_COST * F.softplus(strength).sum()
 
 
 def add_noise(memory: Tensor, noise: float) -> Tensor:
     """Each window draws its own strength."""
-    strength = noise * torch.rand_like(memory[:, :1, :1]) * memory.std(-1, keepdim=True)
+    draw = torch.rand_like(memory[:, :1, :1])  # (B, 1, 1)
+    spread = memory.std(-1, keepdim=True)  # (B, M, 1)
+    strength = noise * draw * spread
     return memory + strength * torch.randn_like(memory)
 
 
-# ---- Planning the segments, and hooks into the stock model. A first reading can skip these.
+# ---- Planning the segments, hooks into the stock model, and speed tricks. A first reading can skip these.
 
 
 class Step(NamedTuple):
@@ -465,6 +470,32 @@ def run_step(model: RMT, memory: Tensor, step: Step, noise: float) -> tuple[Tens
         return model.segment(*inputs)
 
 
+def last(h: Tensor, count: int) -> Tensor:
+    """h[:, -count:], also for a count of 0."""
+    return h[:, h.shape[1] - count :]
+
+
+def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The summed loss, and each window's count of wrong guesses."""
+    B, T = targets.shape
+    if scored is None:
+        scored = torch.arange(B * T, device=targets.device)
+    logits = logits.flatten(0, -2)  # (scored, V)
+    wanted = targets.flatten()[scored]
+    loss = F.cross_entropy(logits, wanted, reduction="sum")
+    wrong = targets.new_zeros(B)
+    if not logits.requires_grad:  # training has no use for them
+        misses = logits.argmax(-1) != wanted
+        wrong.index_add_(0, scored // T, misses.long())
+    return loss, wrong
+
+
+def zero_from(weights: list[nn.Parameter]) -> Tensor:
+    """A zero that depends on each of these weights, since DDP wants a gradient for all that train."""
+    sums = [weight.sum() for weight in weights]
+    return 0 * torch.stack(sums).sum()
+
+
 def decoder_layers(lm: Any) -> list[nn.Module]:
     count = lm.config.get_text_config().num_hidden_layers
     for module in lm.get_decoder().modules():
@@ -507,6 +538,15 @@ def head_at(lm: Any, positions: slice, scored: Tensor | None) -> Iterator[list[T
 
     with ExitStack() as scope, lm.get_output_embeddings().register_forward_pre_hook(select):
         yield hidden
+
+
+def shortcut(model: RMT, start: int) -> AbstractContextManager[None]:
+    """Within it, the last layer may pass over the positions before `start`."""
+    if model.args.compile:  # a hook would recompile
+        return nullcontext()
+    if model.lm.config.model_type == "llama" and not model.training:
+        return shortening_last_layer(model.lm, start)
+    return skipping_last_block(model.lm, start)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, sa
 
 # The defaults of the built-in sizes, which start from nothing.
 SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
-SCRATCH |= dict(vocab_size=4000, max_tokens=2048, length_penalty=1.3)
+SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3500, length_penalty=1.3)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
 DEMO |= dict(optim="muon", average=0.1)
 # Encoder layers, decoder layers, width, feed-forward width.
@@ -172,7 +172,12 @@ class Seq2Seq(nn.Module):
         """The loss, summed over the real target tokens."""
         # The decoder needs no mask: its padding is on the right, where no real token looks.
         with head_at(self.lm, batch.scored):  # logits only at the real targets
-            out = self.lm(batch.source, attention_mask=batch.mask, decoder_input_ids=batch.shifted, use_cache=False)
+            out = self.lm(
+                input_ids=batch.source,
+                attention_mask=batch.mask,
+                decoder_input_ids=batch.shifted,
+                use_cache=False,
+            )
         logits = out.logits.float()  # (N, V)
         if self.args.temperature != 1:
             logits = logits * self.args.temperature  # times, not divided by: the reference's flag works so
@@ -188,9 +193,13 @@ class Seq2Seq(nn.Module):
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
         start = self.lm.config.decoder_start_token_id
-        shifted = np.insert(target[:, :-1], 0, start, axis=1)
-        arrays = source, mask, shifted, np.flatnonzero(real), target[real]
-        return Batch(*(common.to_device(array, self.lm.device) for array in arrays))
+        all_but_last = target[:, :-1]
+        shifted = np.insert(all_but_last, 0, start, axis=1)  # (B, T)
+
+        scored = np.flatnonzero(real)  # (N,)
+        arrays = source, mask, shifted, scored, target[real]
+        device = self.lm.device
+        return Batch(*(common.to_device(array, device) for array in arrays))
 
 
 class TokenBatches:
@@ -204,16 +213,17 @@ class TokenBatches:
         source, target = lengths.T
         zigzag = np.where(target % 2, source, -source)
         self.keys = target * 2**32 + zigzag  # the target's length counts first
-        order = self.keys.argsort()
+        in_order = lengths[self.keys.argsort()].tolist()
 
         # Walk along that order, and end a batch where one more pair would break the budget.
         self.ends = [0]
         rows = 0
         widest = 0
-        for i, (S, T) in enumerate(lengths[order].tolist()):
+        for i, (S, T) in enumerate(in_order):
             rows += 1
             widest = max(widest, S)
-            if rows > 1 and rows * (widest + T) > max_tokens:  # by the sort, T is the longest target so far
+            padded = rows * (widest + T)  # by the sort, T is the longest target so far
+            if rows > 1 and padded > max_tokens:
                 self.ends.append(i)
                 rows = 1
                 widest = S
@@ -223,7 +233,9 @@ class TokenBatches:
         """Pairs of equal lengths change places each epoch: the batches keep their shapes and get new members."""
         rng = np.random.default_rng([self.seed, epoch, 1])  # the 1 keeps it apart from the order of the batches
         shuffled = rng.permutation(len(self.keys))
-        return shuffled[self.keys[shuffled].argsort(kind="stable")]
+        keys = self.keys[shuffled]
+        by_key = keys.argsort(kind="stable")  # ties stay as they were shuffled
+        return shuffled[by_key]
 
     def __len__(self) -> int:
         return len(self.ends) - 1
@@ -232,7 +244,9 @@ class TokenBatches:
         """The members of the batch at this place in an endless run of shuffled epochs."""
         epoch = position // len(self)
         (i,) = common.order(len(self), self.seed, position, 1)
-        return self.sorted(epoch)[self.ends[i] : self.ends[i + 1]]
+        first = self.ends[i]
+        end = self.ends[i + 1]
+        return self.sorted(epoch)[first:end]
 
 
 def noise_counts(length: int, args: Args) -> tuple[int, int]:
@@ -253,12 +267,16 @@ def corrupt(tokens: np.ndarray, sentinels: np.ndarray, rng: np.random.Generator,
     sizes = np.diff(begins, append=hidden)  # 2 1
 
     # How many kept tokens stand before it. No two spans draw the same number, so none touch.
-    slots = np.sort(rng.choice(kept + 1, spans, replace=False))  # 1 3
-    places = np.arange(hidden) + np.repeat(slots, sizes)  # 1 2 5
+    slots = rng.choice(kept + 1, spans, replace=False)
+    slots = np.sort(slots)  # 1 3
+    kept_before = np.repeat(slots, sizes)  # 1 1 3
+    places = np.arange(hidden) + kept_before  # 1 2 5
 
-    marks = sentinels[:spans]
-    source = np.insert(np.delete(tokens, places), slots, marks)
-    target = np.insert(tokens[places], begins, marks)
+    marks = sentinels[:spans]  # <0> <1>
+    shown = np.delete(tokens, places)  # a d e
+    removed = tokens[places]  # b c f
+    source = np.insert(shown, slots, marks)
+    target = np.insert(removed, begins, marks)
     return [source, target]
 
 

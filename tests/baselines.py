@@ -56,6 +56,12 @@ class Case:
         self.argv = tiny.split([*paths, quiet, *self.flags(options)])
         self.args = self.script.parse_args(self.argv)
         self.load()
+        if DEVICE.type == "cpu":
+            self.sides["ours, no CPU tricks"] = self.without_cpu_tricks
+
+    def without_cpu_tricks(self, turn):
+        with mock.patch.object(common, "use_faster_dropout"), mock.patch.object(common, "keep_freed_memory"):
+            self.ours(turn)
 
     def ours(self, turn):
         """The script runs as a user runs it. We listen in where its loop fetches, starts and asks whether to stop."""

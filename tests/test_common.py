@@ -156,3 +156,11 @@ def test_muon_is_torchs_muon_beside_adamw(has_bf16, monkeypatch):
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-3)  # theirs rounds to bf16
     assert (ours[0] - start[0]).abs().max() > 0.1
+
+
+def test_warmup_stable_decay_falls_over_the_last_30_percent():
+    args = common.Args(lr=1.0, warmup=10, steps=110, schedule="warmup_stable_decay")
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    (factor,) = transformers.get_wsd_schedule(optimizer, 10, 30, 110, decay_type="linear").lr_lambdas
+    ours = [common.learning_rate(args, step) for step in range(11, 111)]
+    assert ours == pytest.approx([factor(done) for done in range(10, 110)])

@@ -113,6 +113,14 @@ def test_patience(script, lab, tmp_path):
         assert (tiny.checkpoint(tmp_path)["step"], tiny.checkpoint(tmp_path, "best.pt")["step"]) == (3, 1)
 
 
+def test_a_gain_renews_the_patience(script, lab, tmp_path):
+    scores = "            run.log_validation(dict(val_loss=1.0), [1, 0, 2, 0, 0, 3][step - 1])\n"
+    due = "        if run.due(args.eval_every):\n"
+    hacked = tiny.hack(script, tmp_path, (due, due + scores + "        if False:\n"))
+    hacked.main(lab.command(script, tmp_path / "run", "--eval_every 1 --patience 2"))
+    assert [tiny.checkpoint(tmp_path / "run", name)["step"] for name in ("best.pt", "last.pt")] == [3, 5]
+
+
 def test_changes_that_matter_are_refused_by_name(script, lab, tmp_path):
     out = lab.run(script, tmp_path / "run", "--steps 2")
     saved = {path.name: path.read_bytes() for path in out.glob("*.*")}

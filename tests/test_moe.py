@@ -262,3 +262,11 @@ def test_ranks_may_get_unequal_numbers_of_passes(lab, tmp_path):
     assert any(len(moe_sft.fetch(data["train"], args, step, CPU)) % 2 for step in range(1, 7))
     processes.run("moe_sft", lab.command("moe_sft", tmp_path / "two", flags), tmp_path / "log", ranks=2)
     assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)
+
+
+def test_dropout_hides_the_experts_input_but_not_what_they_add_to():
+    args = common.Args(num_experts=4, topk=2, adapter_dim=8, moe_scaling=1.0, dropout=1.0)
+    block = tiny.shake(moe_sft.Experts(16, args))
+    x, h = torch.randn(2, 5, 16)
+    assert torch.equal(block.train()(x, h), h)
+    assert not torch.allclose(block.eval()(x, h), h)

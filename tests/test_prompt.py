@@ -21,10 +21,9 @@ SCRIPT = "prompt_t5_ddp"
 
 
 def build(lab, flags, family="t5", **changes):
-    torch.manual_seed(0)
-    return dpt.build_model(
-        dpt.parse_args(["--model", lab.model(family, **changes), "--dtype", "fp32", *flags.split()])
-    ).eval()
+    args = dpt.parse_args(["--model", lab.model(family, **changes), "--dtype", "fp32", *flags.split()])
+    torch.manual_seed(0)  # after the model's folder is made, which draws numbers too
+    return dpt.build_model(args).eval()
 
 
 def examples(*lengths):
@@ -220,3 +219,11 @@ def test_pretrained_t5_knows_sentiment_without_a_prompt(hub, name, tmp_path):
     (tmp_path / "own.csv").write_text("text,label\n" + "a,好\nb,坏\n" * 3)
     with pytest.raises(SystemExit, match="can't write the label"):
         tiny.main(SCRIPT, "--model", name, "--data", tmp_path / "own.csv", "--out", tmp_path / "own")
+
+
+def test_the_baseline_is_stock_t5_and_leaves_the_model_its_prompt(lab):
+    model, stock = build(lab, "-el 5"), AutoModelForSeq2SeqLM.from_pretrained(lab.model("t5"))
+    batch = dpt.collate(examples((9, 3), (4, 3)), model.lm)
+    expected = stock(batch.source, attention_mask=batch.mask, labels=batch.targets.view(2, 3)).loss
+    torch.testing.assert_close(dpt.without_prompts(model)(batch) / 6, expected)
+    assert not torch.isclose(model(batch) / 6, expected)

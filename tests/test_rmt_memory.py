@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from test_rmt import M, S, build, random_tokens
 from transformers import AutoModelForCausalLM
 
+import common
 import rmt_lm
 
 ASSOCIATIVE = f"--memory associative --key_width 4 --input_size {S + M}"
@@ -158,3 +159,9 @@ def test_under_noise_each_write_costs_its_strength(lab):
     writes = 3 * 3 * len(model.associations) * M  # windows x segments that write x layers x memory tokens
     added = model(tokens, 0, noise=1.0)[1] - model(tokens, 0)[1]
     assert added.item() == pytest.approx(0.004 * writes * math.log(1 + math.exp(2)), rel=1e-2)
+
+
+@pytest.mark.parametrize("step, noise", [(50, 0), (120, 0), (140, 1), (160, 2), (200, 2)])
+def test_memory_noise_rises_from_20_to_60_percent_of_the_run_after_the_stories(step, noise):
+    args = common.Args(steps=200, story_warmup=0.5, memory_noise=2.0)
+    assert rmt_lm.memory_noise(args, step) == pytest.approx(noise)

@@ -787,7 +787,7 @@ def source_text(name: str, spec: Task, row: Row, args: Args) -> str:
 def label_map(spec: Task) -> dict[str, str]:
     """The label for each way that the data may write one."""
     codes = spec.values or [str(i) for i in range(len(spec.labels))]
-    labels = {}
+    labels: dict[str, str] = {}
     for keys in (spec.labels, spec.spellings, codes):
         labels |= dict(zip(map(plain, keys), spec.labels, strict=False))
     return labels

@@ -25,6 +25,7 @@ import functools
 import glob
 import gzip
 import hashlib
+import importlib
 import io
 import itertools
 import json
@@ -93,6 +94,10 @@ def setup(args: Args) -> torch.device:
 
 
 def join_ranks(device: torch.device) -> None:
+    # Imported any later, this module keeps the group in its default arguments. gloo's threads then outlive
+    # destroy_process_group, and now and then abort a finished run while Python shuts down.
+    importlib.import_module("torch.distributed.nn")
+
     timeout = timedelta(hours=6)  # the others wait while rank 0 tokenises
     store = next(dist.rendezvous("env://", timeout=timeout))[0]
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

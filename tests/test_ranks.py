@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import time
 
 import processes
@@ -110,9 +111,39 @@ def test_two_torchrun_nodes_of_a_script_copied_alone(script, lab, tmp_path):
     finally:
         for job in jobs:
             job.terminate()
-    assert [job.returncode for job in jobs] == [0, 0], logs
+    assert [job.returncode for job in jobs] == [0, 0], "\n".join(logs)  # pytest would abridge a list
     one = lab.run(script, tmp_path / "one", "--grad_accum 2")
     assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)
+
+
+THREADS_AT_EXIT = """
+import atexit, os, runpy, subprocess, sys, time
+
+def working():
+    return "pt_gloo" in subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm")
+
+@atexit.register  # first, so it runs last
+def report():
+    deadline = time.monotonic() + 10  # a thread that has ended stays listed for a moment
+    while working() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    sys.stderr.write(f"gloo's workers at exit: {working()}\\n")
+
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+sys.stderr.write(f"gloo's workers after main: {working()}\\n")
+"""
+
+
+@each_script
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_gloos_workers_end_before_python_does(script, lab, tmp_path):
+    """One that frees a tensor during Python's shutdown aborts a finished run. Forked ranks skip that shutdown."""
+    python = ["--no-python", sys.executable, "-c", THREADS_AT_EXIT]
+    job = processes.torchrun(*python, script, *lab.command(script, tmp_path / "run"), cwd=tiny.ROOT)
+    log = job.communicate(timeout=200)[1]
+    assert job.returncode == 0, log
+    assert log.count("gloo's workers after main: True") == 2, log
+    assert log.count("gloo's workers at exit: False") == 2, log
 
 
 def test_a_mistake_on_two_ranks_is_one_message(lab, tmp_path):

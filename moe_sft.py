@@ -145,7 +145,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 class Experts(nn.Module):
     """One layer's router and adapters. Each matrix is stacked over the experts.
 
-        output = h + scale * sum over the k chosen e of  gate_e * up_e(gelu(down_e(h)))
+        gates  = softmax of the top k of router(x)
+        output = h + scale * sum over the k chosen e of  gate_e * up_e(gelu(down_e(dropout(h))))
 
     All experts share the stock feed-forward block, which turns x into h, and differ only in an adapter after it.
     So the router reads x, as in any mixture of experts, and the adapters read h.
@@ -247,6 +248,8 @@ class Batch(NamedTuple):
 
 
 class MoE(nn.Module):
+    """The base is frozen, in 4 bits by default. LoRA, the routers and the adapters learn."""
+
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
         self.lm = lm  # with LoRA, and with the experts hooked onto its layers
@@ -290,8 +293,8 @@ def balance_loss(
 ) -> tuple[Tensor, Tensor]:
     """E x the sum over experts of f x P, in each layer: 1 when the load is even, and E / k when it has collapsed.
 
-    P is an expert's mean probability, and f its share of the choices. `shares` gives f over the whole of the previous
-    update. Then only the update must be even, and an example may keep to a few experts.
+    P is an expert's mean probability, and f its share of the choices. By default the loop passes `shares`, which is f
+    over the whole of the previous update. Then only the update must be even, and an example may keep to a few experts.
     Without it, f is each example's own.
     """
     E = logits.shape[2]

@@ -171,7 +171,14 @@ class Batch(NamedTuple):
 
 
 class PromptT5(nn.Module):
-    """A frozen T5 whose encoder reads [A @ B, source]. Only the two factors learn."""
+    """A frozen T5 whose encoder reads [A @ B, source]. Only those two factors learn, and a decoder prompt if any.
+
+    With s the log-probability that T5 writes each label, a class's loss is
+
+        -log softmax(s)[right] - writing_weight * s[right]
+
+    A and B are the paper's names. In a shape, B is always the number of examples.
+    """
 
     def __init__(self, lm: Any, args: Args) -> None:
         super().__init__()
@@ -201,7 +208,7 @@ class PromptT5(nn.Module):
 
     @torch.no_grad()
     def start_from(self, tokens: list[int]) -> None:
-        """Begin as a text, repeated to L tokens. T5 takes the paper's random start for L tokens of noise."""
+        """Begin as a text, repeated to L tokens. To T5, the paper's random start is only noise."""
         L = self.args.enc_prompt_tokens
         repeated = torch.tensor(np.resize(tokens, L), device=self.lm.device)
         prompt = self.embed(repeated).float().cpu()  # (L, d)
@@ -254,7 +261,10 @@ class PromptT5(nn.Module):
         return out.logits.float()
 
     def label_likelihoods(self, tree: "LabelTree", encoded: dict[str, Any]) -> Tensor:
-        """(B, K): the log-probability that T5 writes each label whole, and then stops."""
+        """(B, K): the log-probability that T5 writes each label whole, and then stops.
+
+        The labels' prefixes form a tree of N nodes, so that one pass of the decoder scores them all.
+        """
         B = len(encoded["attention_mask"])
         N = len(tree.inputs)
         prefixes = tree.inputs.expand(B, N)  # the last token of each prefix of a label
@@ -263,8 +273,8 @@ class PromptT5(nn.Module):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
         logits = out.logits[:, -N:]  # (B, N, vocabulary)
         log_probs = logits.float().log_softmax(-1)
-        of_tokens = log_probs[:, tree.nodes, tree.tokens]  # (B, K, T)
-        return (of_tokens * tree.real).sum(-1)
+        of_tokens = log_probs[:, tree.nodes, tree.tokens]  # (B, K, T), each token at the node before it
+        return (of_tokens * tree.real).sum(-1)  # `real` is false past a label's end
 
     def forward(self, batch: Batch, encoded: dict[str, Any] | None = None) -> Tensor:
         """The summed loss."""

@@ -166,7 +166,10 @@ def is_associative(args: Args) -> bool:
 
 
 class RMT(nn.Module):
-    """With m0 the learned memory tokens, m the carried memory, and h the final states of the tokens after the text:
+    """A causal LM reads a text segment by segment, and each segment leaves a memory for the next.
+
+    The loss is the usual one of the next token, and its gradient goes back through the memory.
+    With m0 the learned memory tokens, m the carried memory, and h the final states of the tokens after the text:
 
     kind          a segment is     the next memory                      its shape
     paper         [m, text, m]     h                                    (B, M, d)
@@ -180,7 +183,7 @@ class RMT(nn.Module):
         self.args = args
         self.segment_length = segment_length(args)
         M = args.num_mem_tokens
-        self.kind = args.memory if M else "paper"  # with no memory tokens, that one does nothing
+        self.kind = args.memory if M else "paper"  # with M = 0, the paper's kind carries nothing
 
         # The memory tokens start out at the scale of the embeddings whose place they take.
         with torch.no_grad():
@@ -289,7 +292,7 @@ class RMT(nn.Module):
         memory: Tensor | None = None,  # to read on from an earlier call, which was made with `carry`
         noise: float = 0.0,  # teaches the memory to last: see `add_noise` and `Association.write`
         carry: bool = False,  # the last segment writes a memory too
-        spans: np.ndarray | None = None,  # (B, 3), for unlike windows: where each begins, is answered, and ends
+        spans: np.ndarray | None = None,  # (B, 3), if windows differ: each one's start, answer's start and end
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Read the windows segment by segment. Returns as `segment` does."""
         first = self.first_memory(len(tokens))
@@ -298,7 +301,7 @@ class RMT(nn.Module):
         loss = zero_from(self.memory_weights())
         wrong = tokens.new_zeros(len(tokens))
 
-        for step in plan(self, tokens, history, carry, spans):
+        for step in plan(self, tokens, history, carry, spans):  # a Step for each segment
             if step.cut:  # truncated backpropagation: with --k2 2, the segments a b c d e are cut as a | b c | d e
                 memory = memory.detach()
             if step.start and noise and self.kind != "associative":
@@ -329,7 +332,11 @@ class RMT(nn.Module):
 class Association(nn.Module):
     """One layer's associative memory. Its state is the matrix A with the normaliser z beside it.
 
-    That is (B, 6k, d + 1), where k is --key_width.
+    read, at each position x          q = phi(query(x))     x += q A / (q . z)
+    write, from each memory token m   k = phi(key(m))       A += k^T beta (value(m) - k A / (k . z))
+                                                            z += k^T gamma
+
+    The state is (B, 6k, d + 1): in shapes, k is --key_width, and `phi` makes a key six times as wide.
     """
 
     EPS = 1e-5
@@ -374,7 +381,8 @@ class Association(nn.Module):
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
             if noise:
-                # Faint writes add up over thousands of segments. A random push makes filler learn a very low strength.
+                # Faint writes of irrelevant text add up over thousands of segments.
+                # A random push upwards teaches the model to give such text a far lower strength.
                 push = torch.rand_like(strength[:, :1])  # (B, 1, 1)
                 strength = strength + noise * push
             beta = strength.sigmoid()
@@ -395,7 +403,7 @@ class Association(nn.Module):
             return state + keys.mT @ both
 
     def cost_of_writing(self, m: Tensor) -> Tensor:
-        """Without it, a model writes filler too, under a key that it never reads, which slowly leaks into the rest."""
+        """Without it, irrelevant text is written too, under a key that is never read but leaks into the others."""
         strength = self.strength(m).float()
         return self.WRITE_COST * F.softplus(strength).sum()
 

@@ -180,7 +180,7 @@ class Seq2Seq(nn.Module):
             )
         logits = out.logits.float()  # (N, V)
         if self.args.temperature != 1:
-            logits = logits * self.args.temperature  # times, not divided by: the reference's flag works so
+            logits = logits * self.args.temperature  # times, not divided by, as in Hao et al.'s code
         smoothing = self.args.label_smoothing if self.training else 0.0
         # A faster F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum").
         return SmoothedCrossEntropy.apply(logits, batch.targets, smoothing)
@@ -192,6 +192,7 @@ class Seq2Seq(nn.Module):
         target, real = common.pad(targets, pad)  # (B, T)
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
+        # Pad tokens must stay at the end: the built-in model is an M2M100, which gives them no position.
         start = self.lm.config.decoder_start_token_id
         all_but_last = target[:, :-1]
         shifted = np.insert(all_but_last, 0, start, axis=1)  # (B, T)
@@ -250,7 +251,7 @@ class TokenBatches:
 
 
 def noise_counts(length: int, args: Args) -> tuple[int, int]:
-    """How many tokens of a text are hidden, and in how many spans."""
+    """Plain text becomes pairs by span corruption. This is how many tokens are hidden, and in how many spans."""
     hidden = max(round(length * args.noise_density), 1)
     spans = max(round(hidden / args.mean_span), 1)
     return hidden, spans
@@ -283,6 +284,7 @@ def corrupt(tokens: np.ndarray, sentinels: np.ndarray, rng: np.random.Generator,
 class Average:
     """A running mean of the weights, which smooths out the noise of single updates.
 
+    Validation, best.pt and the export use it.
     Its horizon is `share` of the updates so far. With a share of 0 it does nothing.
     """
 

@@ -9,135 +9,43 @@ model. The base stays frozen in NF4, with LoRA on its projections. Wu, Zheng, He
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
 """
 
+from __future__ import annotations
+
 import functools
+import importlib.util
 import inspect
 import itertools
 import json
 import math
-import os
-import re
 import runpy
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
+    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
+
+
 import common
-from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, say
-
-# ---- Flags
-
-DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, dropout=0.0)
-DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
-OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
-OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
-PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to".split()
-FRACTION = common.number(float, 0, 0.999)
-
-
-def snapshot(text: str) -> str | None:
-    """The reference writes True for the latest checkpoint, which is where we resume from anyway."""
-    return None if text.lower() == "true" else place(text)
-
-
-def build_parser() -> common.Parser:
-    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
-    parser = common.Parser(__file__, __doc__)
-    # fmt: off
-    flag = parser.section("model")
-    flag.base("--model", "--model_name_or_path", type=place, help="Hub id or folder; left out, SmolLM2-135M")
-    flag.once("--cache_dir", help="where the Hub's models are kept")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
-    flag.fixed("--frozen_dtype", **common.FROZEN_DTYPE)
-    flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
-    flag("--topk", type=COUNT, default=2, help="experts for each token, k")
-    flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
-    flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
-    flag("--lora_r", type=COUNT, default=64, help="LoRA's rank")
-    flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
-    flag.fixed("--dropout", type=SHARE, default=0.1, help="on the input of LoRA and of the experts")
-    flag = parser.section("data")
-    flag.free("--data", "--data_path", type=place, help="file, folder of splits or Hub id; left out, the demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
-    flag.fixed("--masks", choices=["checked", "marked"], default="checked", was="marked", help="marked: earlier runs'")
-    flag.fixed("--max_length", "--model_max_length", type=common.number(int, 2), default=512, help="cuts examples")
-    flag = parser.section("training")
-    flag.fixed("--balance", choices=["update", "example"], default="update", was="example", help="where load is even")
-    flag.fixed("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
-    flag.free("--recompute", "--gradient_checkpointing", **BOOL, help="rerun layers backwards; left out, if large")
-    flag.free("--steps", "--max_steps", type=common.number(int, -1), default=-1, help="updates; -1: by --epochs")
-    flag.free("--epochs", "--num_train_epochs", type=common.number(float, 1e-9), default=1.0, help="over the data")
-    flag.free("--batch_size", "--per_device_train_batch_size", type=COUNT, default=4, help="per micro-batch and rank")
-    flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag.free("--pass_tokens", type=WHOLE, was=0, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU")
-    flag.fixed("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
-    flag.fixed("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
-    flag.fixed("--lr", "--learning_rate", type=REAL, default=2e-4, help="peak learning rate")
-    flag.fixed("--schedule", "--lr_scheduler_type", choices=common.SCHEDULES, default="constant", help="after warm-up")
-    flag.fixed("--warmup", "--warmup_steps", type=REAL, default=0.03, help="updates, or a fraction when below 1")
-    flag.fixed("--warmup_ratio", dest="warmup", type=FRACTION, default=0.03, help="the same, as a fraction only")
-    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", type=REAL, default=0.3, help="0 doesn't clip")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", "--output_dir", default="out/moe_sft", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--bf16", **SWITCH, help="the same as --dtype bf16")
-    flag.once("--fp16", **SWITCH, help="the same as --dtype fp16")
-    flag.free("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", "--logging_steps", type=WHOLE, default=10, help="in updates; 0 is only at the end")
-    flag.free("--eval_every", "--eval_steps", type=WHOLE, default=500, help="likewise")
-    flag.free("--save_every", "--save_steps", type=WHOLE, default=500, help="likewise")
-    flag.free("--keep", "--save_total_limit", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.free("--patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
-    flag.once("--resume", "--resume_from_checkpoint", type=snapshot, help="continue from this one, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
-    flag.free("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
-    flag.once("--generate", metavar="FILE", help="answer each line or record of this file")
-    flag.free("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
-    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
-    # fmt: on
-    parser.ignore(PLUMBING)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: DEMO)
-
-    args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
-    for dtype in ("bf16", "fp16"):
-        if vars(args).pop(dtype):
-            args.dtype = dtype
-    if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, "moe_config.json")):
-        advice = "open the run or its --export with --out, or train on from it with --init_from"
-        raise UserError(f"--model {args.model} is an export, and would lose its experts as a base: {advice}")
-    if "epochs" in typed and "steps" not in typed:
-        args.steps = -1
-    if args.steps == 0:
-        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
-    if args.export:
-        args.dtype = "fp32"  # LoRA is merged at full precision
-    if 0 < args.num_experts < args.topk:
-        raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
-    return args
-
+from common import Args, UserError, say, warn
+from nanokit import flags, released, speed
+from nanokit.console import entry_point, interrupted, progress
+from nanokit.exports import make_portable, write_readme
+from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
+from nanokit.models import advice_on, frozen, keep_lora_inputs, pretrained_tokenizer
+from nanokit.origin import origin, trains
+from nanokit.paths import digest, place
+from nanokit.prepare.chats import read_questions, says_something
+from nanokit.prepare.instructions import Data, load_data
+from nanokit.prepare.templates import REFERENCE_TEMPLATE, Example, Template
+from nanokit.run import Run
+from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
 
 # ---- The method. B examples packed into one row of N tokens, width d, E experts of width r, k chosen, vocabulary V.
 
@@ -247,6 +155,14 @@ class Batch(NamedTuple):
     targets: Tensor  # those next tokens
 
 
+class Losses(NamedTuple):
+    """The loop minimises entropy + balance_coef x balance. Both are summed over the scored tokens."""
+
+    entropy: Tensor
+    balance: Tensor
+    counts: Tensor  # (layers, E), of the routing choices
+
+
 class MoE(nn.Module):
     """The base is frozen, in 4 bits by default. LoRA, the routers and the adapters learn."""
 
@@ -257,21 +173,18 @@ class MoE(nn.Module):
         self.experts = lm.get_base_model().experts
         self.attention = "packed"  # how a row's examples are kept from seeing each other: see `run_packed`
 
-    def forward(self, batch: Batch, shares: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Cross-entropy and balance loss, both summed over scored tokens, and the (layers, E) routing counts.
-
-        The loop minimises cross-entropy + balance_coef x balance loss.
-        """
+    def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
         with collecting(self.experts) as choices:
             hidden = self.hidden_states(batch)  # (N, d)
         hidden = hidden.index_select(0, batch.scored)
-        loss = self.cross_entropy(hidden, batch.targets)
-        if not self.experts:  # plain QLoRA
-            no_counts = loss.new_zeros(0, 0)
-            return loss, torch.zeros_like(loss), no_counts
-        logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
-        imbalance, counts = balance_loss(logits, chosen, batch, shares)
-        return loss, imbalance, counts
+        entropy = self.cross_entropy(hidden, batch.targets)
+
+        balance = torch.zeros_like(entropy)  # plain QLoRA has none
+        counts = entropy.new_zeros(0, 0)
+        if self.experts:
+            logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
+            balance, counts = balance_loss(logits, chosen, batch, shares)
+        return Losses(entropy, balance, counts)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         backbone = self.lm.get_base_model().base_model
@@ -324,7 +237,166 @@ def balance_loss(
         return balance @ weights, counts.sum(1)
 
 
-# ---- Collecting the routing, and speed tricks. A first reading can skip these.
+# ---- Training
+
+
+@entry_point()
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
+    args = parse_args(argv)
+    device = common.setup(args)
+    run = Run(args, __file__)
+    scaler = common.precision(args, device)
+    template = Template(pretrained_tokenizer(args.model, args, cache_dir=args.cache_dir), args.template)
+    if template.tokenizer.chat_template and "template" not in origin(args).given:
+        warn("using the paper's ### Human form, though the tokenizer has its own: see --template chat")
+    data = {} if args.generate or args.export else load_data(args, template)
+    model = build_model(args, device, dequantise=bool(args.export))
+    run.restore(model)
+    if args.generate:
+        generate_file(model, template, args)
+        return {}
+    if args.export:
+        export_merged(model, template, run)
+        return {}
+    if args.eval_only:
+        return run.report(final_results(model, template, data, {}))
+
+    if args.steps < 0:
+        args.steps = math.ceil(args.epochs * len(data["train"]) / global_batch(args))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = build_optimizer(weights, args)
+    shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
+    fingerprint = digest(*itertools.chain(*data["train"], *data["val"]))
+    run.start(model, optimizer, scaler, fingerprint, also=dict(shares=shares))
+    check_end_token(model, template)
+    if run.step == 0:
+        show_answers(model, template, data["val"], "before")
+    elif OPTIMIZERS[args.optim]:
+        repage(optimizer)
+    speed.use_faster_dropout(model)
+    if args.compile:
+        speed.compile_layers(model)
+    ddp = common.data_parallel(model)
+
+    batches = fetch(data["train"], args, run.step + 1, device)
+    for step in run.steps():
+        lr = learning_rate(args, step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
+        ddp.train()
+        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
+        loss = torch.zeros((), device=device)
+        balance = torch.zeros((), device=device)
+        objective = torch.zeros((), device=device)
+        counts = torch.zeros_like(shares)
+        for micro, batch in enumerate(batches):
+            seed_dropout(args, step, micro)
+            with common.sync_gradients(ddp, micro == len(batches) - 1):
+                with common.autocast(args, device):
+                    losses = ddp(batch, shares if args.balance == "update" else None)
+                    part = (losses.entropy + args.balance_coef * losses.balance) / scored
+                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+            loss += losses.entropy.detach() / scored
+            balance += losses.balance.detach() / scored
+            objective += part.detach()
+            counts += losses.counts
+        batches = fetch(data["train"], args, step + 1, device)  # while the device works
+
+        scaler.unscale_(optimizer)
+        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
+        if finite:
+            scaler.step(optimizer)
+            all_counts = common.summed(counts)
+            shares.copy_(all_counts / all_counts.sum(1, keepdim=True))
+        scaler.update()
+        optimizer.zero_grad()
+        run.count(scored, finite)
+
+        if run.due(args.log_every):
+            totals = common.total(objective.item(), balance.item())
+            run.log_training(loss, lr, grad_norm, objective=totals[0], balance=totals[1], **load_summary(counts))
+        if run.due(args.eval_every):
+            run.log_validation(*validate(model, data))
+        stop = interrupted()
+        if run.save_due() or stop:
+            run.save()
+        if stop:
+            return run.stopped()
+
+    run.restore_best()
+    results = run.report(final_results(model, template, data, run.best_metrics))
+    export(model, template.tokenizer, run)
+    return results
+
+
+def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    beta2 = args.adam_beta2
+    if beta2 is None:
+        beta2 = 0.99 if "lion" in args.optim else 0.999
+    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, beta2), weight_decay=args.weight_decay)
+    name = OPTIMIZERS[args.optim]
+    if not name:
+        return torch.optim.AdamW(weights, **settings, fused=True)
+    import bitsandbytes
+
+    optimizer = getattr(bitsandbytes.optim, name)(weights, **settings)
+    optimizer.load_state_dict = functools.partial(optimizer.load_state_dict, move_to_device=False)  # see `repage`
+    return optimizer
+
+
+def repage(optimizer: Any) -> None:
+    """A loaded state waits on the host. It goes to the device a tensor at a time, paged if this device can."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
+            elif isinstance(value, Tensor):
+                state[name] = value.to(weight.device)
+
+
+def fetch(data: list[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
+    """This rank's micro-batches for an update."""
+    count = global_batch(args)
+    examples = [data[i] for i in order(len(data), args.seed, (step - 1) * count, count)]
+    most = args.pass_tokens
+    if most is None and device.type == "cpu":  # where longer passes gain little
+        most = 512
+    parts = []
+    for micro_batch in chunks(examples, args.batch_size):
+        parts += passes(micro_batch, most or math.inf)
+    return [collate(part, device) for part in common.share(parts)]
+
+
+def passes(examples: Sequence[Example], most: float) -> list[list[Example]]:
+    """A micro-batch in parts of at most so many tokens, or of one example. Only one part's activations are held."""
+    parts: list[list[Example]] = []
+    room = 0.0
+    for example in examples:
+        if len(example.tokens) > room:
+            parts.append([])
+            room = most
+        parts[-1].append(example)
+        room -= len(example.tokens)
+    return parts
+
+
+def collate(examples: Sequence[Example], device: torch.device) -> Batch:
+    """Pack examples into one row. An example's last token is only a target, so it isn't fed."""
+    lengths = [len(example.tokens) - 1 for example in examples]
+    tokens = np.concatenate([example.tokens[:-1] for example in examples], dtype=np.int64)
+    targets = np.concatenate([example.tokens[1:] for example in examples], dtype=np.int64)
+    scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
+    positions = np.concatenate([np.arange(n) for n in lengths])
+    members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
+    arrays = tokens[None], positions[None], members, scored, targets[scored]
+    return Batch(lengths, *(to_device(array, device) for array in arrays))
+
+
+# ---- Collecting the routing, and speed tricks
 
 Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
 
@@ -391,7 +463,7 @@ def run_packed(backbone: Any, batch: Batch, attention: str) -> Tensor:
     no_mask = batch.members.new_zeros(1, 1, 1, 1)  # any 4-D mask keeps transformers from building an (N, N) one
     packed = dict(attention_mask=no_mask, position_ids=batch.positions, lengths=batch.lengths, use_cache=False)
     if attention == "varlen":
-        packed["bounds"] = common.to_device(np.cumsum([0, *batch.lengths], dtype=np.int32), batch.tokens.device)
+        packed["bounds"] = to_device(np.cumsum([0, *batch.lengths], dtype=np.int32), batch.tokens.device)
     return backbone(batch.tokens, **packed).last_hidden_state[0]
 
 
@@ -527,7 +599,7 @@ def load_base(args: Args, device: torch.device) -> Any:
         settings |= settings.pop("adapter_experts")["stock"]
         options["config"] = transformers.AutoConfig.for_model(**settings)
     else:
-        with common.blame(f"can't load --model {args.model} {common.advice_on(args.model)}"):
+        with common.blame(f"can't load --model {args.model} {advice_on(args.model)}"):
             found = dict(cache_dir=args.cache_dir, trust_remote_code=args.trust_remote_code)
             config = transformers.AutoConfig.from_pretrained(args.model, **found)
         if config.get_text_config() is not config:
@@ -539,7 +611,7 @@ def load_base(args: Args, device: torch.device) -> Any:
         if is_export:  # transformers would report the experts as left out
             restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
-        base = common.frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
+        base = frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
     if "key_mapping" in options:
         base.was_multimodal = True
     for module in base.modules():
@@ -565,572 +637,19 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
     with common.blame(f"can't put LoRA on {args.model}, a {name}"):
         lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-    common.keep_lora_inputs(lm)
+    keep_lora_inputs(lm)
     attach_experts(base, args)
     base.experts.to(device)
     if args.recompute is None:
         size = args.batch_size * args.max_length * base.config.num_hidden_layers * base.config.hidden_size
         args.recompute = size > LARGE
-        if args.recompute and common.trains(args):
+        if args.recompute and trains(args):
             say("this model is large, so layers are rerun in the backward pass; --recompute False is faster")
     if args.recompute:
         base.activation_checkpointing_enable()
     model = MoE(lm, args).eval()
     enable_packing(model)
     return model
-
-
-# ---- Data: the shapes of a record
-
-Turns = list[tuple[str, str]]  # (role, text). The role "corpus" is plain text, scored whole.
-ROLES = dict(human="user", gpt="assistant", model="assistant", bot="assistant", function_call="assistant")
-ROLES |= dict(observation="tool", function="tool", developer="system")
-KNOWN_ROLES = ["system", "user", "assistant", "tool", "ipython", "corpus"]
-LEARN_MARKS = "weight train training loss loss_mask step_loss_mask kto_tag".split()  # 0 or false: not to be learned
-PROMPTS = ("instruction", "prompt", "question", "input")
-ANSWERS = ("output", "response", "completion", "answer")
-COLUMNS = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
-SKILLS = [
-    lambda a, b: (f"Shout: {a}", f"{a.upper()}!"),
-    lambda a, b: (f"Swap: {a} {b}", f"{b} {a}"),
-    lambda a, b: (f"As JSON: {a} {b}", f'["{a}", "{b}"]'),
-    lambda a, b: (f"Tag: {a} {b}", f"#{a} #{b}"),
-]
-WORDS = "red dog sun map tree fish book rain star milk road bird door king moon ship cold gold hand wind".split()
-
-
-class Example(NamedTuple):
-    tokens: np.ndarray
-    scored: np.ndarray  # true on the tokens to be predicted
-
-
-Data = dict[str, list[Example]]  # by split
-
-
-def demo_splits() -> dict[str, Any]:
-    """The validation prompts start with words that no training prompt has."""
-    pairs = [skill(a, b) for a, b in itertools.permutations(WORDS[4:], 2) for skill in SKILLS]
-    unseen = [SKILLS[(i + i // 4) % 4](WORDS[i % 4], WORDS[4 + i]) for i in range(16)]
-    splits = dict(train=pairs, val=unseen)
-    return {split: [dict(prompt=p, completion=c) for p, c in rows] for split, rows in splits.items()}
-
-
-class Message(NamedTuple):
-    role: str
-    text: str
-    reasoning: str = ""
-    calls: Any = None  # tool calls, as the record has them
-    reply_to: dict[str, str] | None = None  # the id and name of the call that a tool's result answers
-    learn: bool = True
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: Any = None  # a list, or its JSON
-
-
-def joined(row: common.Row, *names: str) -> str:
-    """Those of these fields that the row has."""
-    texts = [row.text(name) for name in names if name in row]
-    return "\n\n".join(text for text in texts if text.strip())
-
-
-def is_to_learn(row: common.Row) -> bool:
-    if str(dict(row).get("label")).lower() == "false":  # 0 may be a class
-        return False
-    if str(row.get("mask")).lower() == "true":
-        return False
-    return all(str(row.get(name)).lower() not in ("0", "0.0", "false") for name in LEARN_MARKS)
-
-
-def read_message(message: common.Row) -> Message:
-    """One turn of OpenAI's or ShareGPT's shape."""
-    role = message.text("role", "from").strip().lower()
-    calls = message.get("tool_calls") or None
-    content = message.get("content")
-    if isinstance(content, list):
-        message["content"] = "".join(common.Row(part, message.where).text("text") for part in content)
-    if calls:
-        message.setdefault("content", "")
-    text = message.text("content", "value")
-    if role == "function_call":  # ShareGPT writes the call in place of the text
-        calls = text
-        text = ""
-    reasoning = joined(message, *[name for name in REASONING_FIELDS if name in message][:1])
-    reply_to = {name: message.text(name) for name in ("tool_call_id", "name") if name in message}
-    return Message(ROLES.get(role, role), text, reasoning, calls, reply_to, is_to_learn(message))
-
-
-def read_list(row: common.Row, name: str) -> list[Message]:
-    with common.blame(f"{row.where}: {name!r} should be a list of turns"):
-        items = json.loads(row[name]) if isinstance(row[name], str) else row[name]  # as in a CSV cell
-        items = [common.Row(item, row.where) for item in items]
-    messages = []
-    for item in items:
-        if "output" in item:  # the reference's shape
-            messages.append(Message("user", item.text("input")))
-            messages.append(Message("assistant", item.text("output"), learn=is_to_learn(item)))
-        else:
-            messages.append(read_message(item))
-    return messages
-
-
-def read_field(row: common.Row, name: str, role: str) -> list[Message]:
-    """A field that may hold a text, a turn or a list of turns."""
-    if isinstance(row[name], list):
-        return read_list(row, name)
-    if isinstance(row[name], dict):
-        return [read_message(common.Row(row[name], row.where))]
-    return [Message(role, row.text(name))]
-
-
-def read_instruction(row: common.Row) -> list[Message]:
-    """The prompt of Alpaca's shape and its like, after any earlier exchanges."""
-    name = next((name for name in PROMPTS if name in row), PROMPTS[0])
-    row.text(name)  # it must be there, even if blank
-    messages = []
-    with common.blame(f"{row.where}: 'history' should be a list of [prompt, response]"):
-        history = row.get("history") or []
-        for prompt, response in json.loads(history) if isinstance(history, str) else history:
-            messages += [Message("user", prompt.strip()), Message("assistant", response.strip())]
-    parts = dict.fromkeys([name, "question", "input", "context"])
-    return [*messages, Message("user", joined(row, *parts))]
-
-
-def read_preference(row: common.Row, before: list[Message]) -> list[Message]:
-    """A preference pair teaches its chosen answer, which may repeat the conversation before it."""
-    chosen = read_field(row, "chosen", "assistant")
-    return chosen if chosen[:1] and chosen[0].role in ("system", "user") else before + chosen
-
-
-def read_chat(row: common.Row, answered: bool = True) -> Chat:
-    """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer."""
-    if joined(row, "corpus"):
-        return Chat([Message("corpus", row.text("corpus"))])
-    system = joined(row, "system", "system_prompt")
-    conversation = next((name for name in ("messages", "conversations", "conversation") if name in row), None)
-    if conversation:
-        system = system or joined(row, "instruction")
-        messages = read_list(row, conversation)
-    elif any(isinstance(row.get(name), list) for name in ("prompt", "completion", "chosen")):
-        messages = read_field(row, "prompt", "user") if "prompt" in row or "chosen" not in row else []
-        if "completion" in row or answered and "chosen" not in row:
-            messages += read_field(row, "completion", "assistant")
-    elif "text" in row and not row.keys() & {*PROMPTS, *ANSWERS}:
-        return Chat([Message("corpus", row.text("text"))])
-    else:
-        messages = read_instruction(row)
-        if answered and "chosen" not in row:
-            reasoning = joined(row, *[name for name in REASONING_FIELDS if name in row][:1])
-            messages.append(Message("assistant", row.text(*ANSWERS), reasoning))
-    if "chosen" in row:
-        messages = read_preference(row, messages)
-    if system:
-        messages.insert(0, Message("system", system))
-    if not is_to_learn(row):
-        messages = [message._replace(learn=False) for message in messages]
-    tools = row.get("tools")
-    return Chat(messages, None if tools in ([], "[]", "") else tools)
-
-
-def as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def tools_as_text(chat: Chat) -> Chat:
-    if not chat.tools:
-        return chat
-    listed = f"Tools: {as_json(chat.tools)}"
-    first, *rest = chat.messages
-    if first.role == "system":
-        return Chat([first._replace(text=f"{first.text}\n\n{listed}".strip()), *rest])
-    return Chat([Message("system", listed), first, *rest])
-
-
-def read_turns(row: common.Row) -> Turns:
-    """A record as bare turns, for --masks marked: with no reasoning, no preferences and no marks."""
-    if any(name in row for name in ("messages", "conversations", "conversation", *ANSWERS)):
-        row.pop("chosen", None)
-    messages = tools_as_text(read_chat(row)).messages
-    return [(message.role, message.text + as_json(message.calls or "")) for message in messages]
-
-
-def reason_to_drop(chat: Chat) -> str | None:
-    unknown = [message.role for message in chat.messages if message.role not in KNOWN_ROLES]
-    answers = [message for message in chat.messages if message.role in ("assistant", "corpus")]
-    learned = [answer for answer in answers if answer.learn]
-    if unknown:
-        return f"with the unknown role {unknown[0]!r}"
-    if answers and not learned:
-        return "marked as not to be learned"
-    if not any(map(says_something, learned)):
-        return "with no answer, or a blank one"
-    return None
-
-
-def says_something(message: Message) -> bool:
-    return bool(message.text.strip() or message.calls)
-
-
-# ---- Data: templates and loss masks
-
-# Noncharacters, which Unicode keeps for a program's own use. An answer stands between OPEN and CLOSE, and a BREAK
-# inside a user's "</s>" keeps it from being read as one token.
-OPEN = "\ufdd0"
-CLOSE = "\ufdd1"
-BREAK = "\ufdd2"
-REASONING_FIELDS = ["reasoning_content", "reasoning", "thinking"]
-REFERENCE_TEMPLATE = (
-    "{{ bos_token or '' }}{% for m in messages %}"
-    "{{ '### ' + ('Human' if m.role == 'user' else m.role | title) + ':\\n' + m.content }}"
-    "{{ eos_token if m.role == 'assistant' else '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
-# Small chats that find out what a template can write.
-ASK = Message("user", "q1q")
-REPLY = Message("assistant", "q2q")
-CALL = Message("assistant", "", calls=[dict(name="q3q", arguments=dict(q4q=1))])
-RESULT = Message("tool", "q5q")
-TOOL = dict(name="q3q", description="q6q", parameters=dict(type="object", properties={}, required=[]))
-
-
-class Style(NamedTuple):
-    """How a template wants its messages. What it has no form for is written into their text."""
-
-    parts: bool = False  # content is a list of typed parts
-    reasoning: bool = False  # in a field of its own
-    arguments: str = ""  # of a tool call: "dict" or "string", and empty if it has no form for calls
-    results: bool = False  # it has the role "tool"
-    tools: bool = False  # it lists the tools
-
-
-def split_reasoning(message: Message) -> tuple[str, str]:
-    """The reasoning, from its field or from <think> tags, and the answer."""
-    inline = re.match(r"\s*<think>(.*?)</think>\s*(.*)", message.text, re.S)
-    if inline and not message.reasoning:
-        return inline[1].strip(), inline[2]
-    return message.reasoning, message.text
-
-
-def as_functions(items: Any) -> list[dict[str, Any]]:
-    """Tools or calls in the form that templates take, however the record wraps them."""
-    items = json.loads(items) if isinstance(items, str) else items
-    items = items if isinstance(items, list) else [items]
-    return [dict(type="function") | (item if "function" in item else dict(function=item)) for item in items]
-
-
-def has_words(text: str, rendered: str) -> bool:
-    """Templates may trim and escape a text, so look for its longest word."""
-    return max(re.findall(r"\w+", text), key=len, default="") in rendered
-
-
-class Template:
-    """Writes a chat as text with the answers between OPEN and CLOSE, and tokenises the pieces between the marks.
-
-    An answer is what the template adds to its own generation prompt. With turns q1 a1 q2 a2 it is asked four times:
-
-        q1 <generate>             q1 a1           so a1 is the difference, up to the end token
-        q1 a1 q2 <generate>       q1 a1 q2 a2     and likewise a2
-
-    If it writes a1 otherwise once a later turn follows, as when it drops old reasoning, the two are separate examples.
-    """
-
-    def __init__(self, tokenizer: Any, kind: str) -> None:
-        if tokenizer.eos_token is None:
-            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end token, so answers couldn't end")
-        if kind == "chat" and not tokenizer.chat_template:
-            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no chat template: leave out --template")
-        self.tokenizer = tokenizer
-        self.kind = kind
-        self.special = common.SpecialText(tokenizer).pattern.pattern
-        with common.blame(f"can't use the chat template of {tokenizer.name_or_path}"):
-            self.style = self.find_style()
-            self.trailer = self.find_trailer()
-            self.end = self.last_token(REPLY)
-            self.stops = [self.end, tokenizer.eos_token_id]
-            if self.style.arguments and self.last_token(CALL) not in self.stops:
-                self.stops.append(self.last_token(CALL))
-
-    def find_style(self) -> Style:
-        def writes(words: str, messages: list[Message], listed: Any = None, **style: Any) -> bool:
-            with suppress(Exception):  # a template may raise anything at a shape that it doesn't know
-                text = self.apply(Chat(messages, listed), Style(**style), thinking=style.get("reasoning"))
-                return all(word in text for word in words.split()) and "\\" + '"q4q' not in text
-            return False
-
-        found: dict[str, Any] = dict(parts=not writes("q1q q2q", [ASK, REPLY]))
-        found["reasoning"] = writes("q7q", [ASK, REPLY._replace(reasoning="q7q")], **found, reasoning=True)
-        found["tools"] = writes("q6q", [ASK, REPLY], [TOOL], **found, tools=True)
-        for form in ("dict", "string"):
-            if "arguments" not in found and writes("q3q q4q", [ASK, CALL], [TOOL], **found, arguments=form):
-                found["arguments"] = form
-        found["results"] = writes("q5q", [ASK, CALL, RESULT, REPLY], **found, results=True)
-        return Style(**found)
-
-    def find_trailer(self) -> str:
-        """What the template writes after any last turn's end token, which the model never has to write."""
-        backwards = [self.apply(Chat(messages), self.style)[::-1] for messages in ([ASK], [ASK, REPLY])]
-        ending = os.path.commonprefix(backwards)[::-1]
-        return "".join(re.split(self.special, ending, maxsplit=1)[1:])
-
-    def last_token(self, answer: Message) -> int:
-        (example,) = self.encode(self.write(Chat([ASK, answer])))
-        return int(example.tokens[-1])
-
-    def escape(self, value: Any) -> Any:
-        """Users' text stays text, at any depth."""
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.escape(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        text = re.sub("[\ufdd0-\ufdd2]", "\ufffd", value)
-        return re.sub(self.special, lambda match: match[0][0] + BREAK + match[0][1:], text)
-
-    def styled(self, message: Message, style: Style) -> dict[str, Any]:
-        """A message as the template takes it."""
-        fields: dict[str, Any] = dict(role=message.role)
-        reasoning, text = split_reasoning(message) if message.role == "assistant" else ("", message.text)
-        if reasoning and style.reasoning:
-            fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
-        elif message.reasoning:
-            text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-        else:
-            text = message.text
-        if message.calls and style.arguments:
-            fields["tool_calls"] = [styled_call(call, style) for call in as_functions(message.calls)]
-        elif message.calls:
-            text += as_json(message.calls)
-        if message.role in ("tool", "ipython"):
-            fields |= dict(tool_call_id=CALL_ID) | (message.reply_to or {}) if style.results else dict(role="user")
-        fields["content"] = [dict(type="text", text=text)] if style.parts else text
-        return self.escape(fields)
-
-    def apply(self, chat: Chat, style: Style, generate: bool = False, thinking: bool | None = None) -> str:
-        """The template's own rendering."""
-        options: dict[str, Any] = dict(tokenize=False, add_generation_prompt=generate)
-        if self.kind == "reference":
-            options["chat_template"] = REFERENCE_TEMPLATE
-        if thinking is not None:
-            options |= dict(enable_thinking=thinking, thinking=thinking)
-        if chat.tools and style.tools:
-            options["tools"] = self.escape(as_functions(chat.tools))
-        else:
-            chat = tools_as_text(chat)
-        return self.tokenizer.apply_chat_template([self.styled(message, style) for message in chat.messages], **options)
-
-    def exchange(self, chat: Chat) -> tuple[str, str]:
-        """The generation prompt for the last message of a chat, and what the model must write after it."""
-        *earlier, last = chat.messages
-        before = chat._replace(messages=earlier)
-        reasoning, text = split_reasoning(last)
-        for thinking in (None, bool(reasoning)):  # the template's default, or the mode that this answer is in
-            prompt = self.apply(before, self.style, True, thinking)
-            whole = self.apply(chat, self.style, False, thinking)
-            if whole.startswith(prompt) and has_words(self.escape(reasoning), whole[len(prompt) :]):
-                answer = whole[len(prompt) :]
-                break
-        else:
-            prompt, answer = self.exchange_with_prefill(chat, reasoning)
-        called = [call["function"]["name"] for call in as_functions(last.calls or [])] if self.style.arguments else []
-        if not all(has_words(self.escape(part), answer) for part in [text, reasoning, *called]):
-            raise ValueError("it loses a part of an answer")
-        if earlier[-1].role == "user" and not has_words(self.escape(earlier[-1].text), prompt):
-            raise ValueError("it loses a user's turn")
-        answer = answer.removesuffix(self.trailer)
-        ended = re.fullmatch(rf"(.*(?:{self.special}))\s*", answer, re.S)
-        return prompt, ended[1] if ended else answer + self.tokenizer.eos_token
-
-    def exchange_with_prefill(self, chat: Chat, reasoning: str) -> tuple[str, str]:
-        """Some generation prompts begin the answer, as with <think>, in a way that no finished turn shows."""
-        earlier = chat.messages[:-1]
-        prompt = self.apply(chat._replace(messages=earlier), self.style, generate=True)
-        dummy = self.apply(chat._replace(messages=[*earlier, REPLY]), self.style)
-        heading = dummy[: dummy.rindex(REPLY.text)]
-        whole = self.apply(chat, self.style)
-        if not whole.startswith(heading):
-            raise ValueError("its finished turns don't go on from its generation prompt")
-        answer = whole[len(heading) :]
-        if prompt.rstrip().endswith("<think>"):
-            answer = f"{self.escape(reasoning)}\n</think>\n\n{answer.split('</think>')[-1].lstrip()}"
-        return prompt, answer
-
-    def write(self, chat: Chat, most: float = math.inf) -> list[str]:
-        """A marked text for each example that a chat gives. Turns that start past `most` characters are left out."""
-        if chat.messages[0].role == "corpus":
-            return [self.render([("corpus", chat.messages[0].text)])]
-        texts: list[str] = []
-        written = ""  # the last text, without its marks
-        for i, message in enumerate(chat.messages):
-            if i and message.role == "assistant" and message.learn and says_something(message):
-                prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
-                if not texts or not prompt.startswith(written):
-                    texts.append("")
-                    written = ""
-                texts[-1] += prompt[len(written) :] + OPEN + answer + CLOSE
-                written = prompt + answer
-                if len(written) > most:
-                    break
-        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
-
-    def render(self, turns: Turns) -> str:
-        """For plain text and --masks marked: the marks go through the template, which may lose them."""
-        bos = self.tokenizer.bos_token or ""
-        eos = self.tokenizer.eos_token
-        messages = []
-        for role, text in turns:
-            text = self.escape(text)
-            messages.append(dict(role=role, content=OPEN + text + CLOSE if role in ("assistant", "corpus") else text))
-        if turns and turns[0][0] == "corpus":
-            text = bos + messages[0]["content"]
-        else:
-            template = REFERENCE_TEMPLATE if self.kind == "reference" else None
-            text = self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        # An answer takes in the space before it and the end token after it, which is EOS if the template has none.
-        text = re.sub(rf"{CLOSE}(\s*(?:{self.special}))?", lambda match: (match[1] or eos) + CLOSE, text)
-        return text.replace(" " + OPEN, OPEN + " ")
-
-    def encode(self, texts: list[str]) -> list[Example]:
-        """What follows the last answer is left out. No special token is added, so there is never a second BOS."""
-        rows = [marked_pieces(text) for text in texts]
-        flat = [piece for row in rows for piece, _ in row] or [""]
-        encoded = iter(self.tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"])
-        examples = []
-        for row in rows:
-            tokens = []
-            scored = []
-            for _, is_answer in row:
-                ids = next(encoded)
-                tokens += ids
-                scored += [is_answer] * len(ids)
-            examples.append(Example(np.array(tokens, np.int32), np.array(scored, bool)))
-        return examples
-
-    def chat_prompts(self, chats: list[Chat]) -> list[np.ndarray]:
-        """The tokens from which the next assistant turn is generated."""
-        texts = [self.apply(chat, self.style, generate=True).removesuffix(" ") + OPEN for chat in chats]
-        return [example.tokens for example in self.encode(texts)]
-
-    def prompts(self, messages: list[str]) -> list[np.ndarray]:
-        return self.chat_prompts([Chat([Message("user", message)]) for message in messages])
-
-
-CALL_ID = "call00000"  # where a record has none. Mistral's templates want nine characters
-
-
-def styled_call(call: dict[str, Any], style: Style) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):  # as OpenAI's API gives them
-        arguments = json.loads(arguments)
-    function = call["function"] | dict(arguments=arguments if style.arguments == "dict" else as_json(arguments))
-    return dict(id=CALL_ID) | call | dict(function=function)
-
-
-def marked_pieces(text: str) -> list[tuple[str, bool]]:
-    """The pieces to tokenise one by one, each with whether it is scored."""
-    parts = re.split(f"[{OPEN}{CLOSE}]", text)[:-1]  # context, answer, context, answer...
-    return [(piece, i % 2 == 1) for i, part in enumerate(parts) for piece in part.split(BREAK)]
-
-
-def notices(chat: Chat, examples: int, template: Template) -> Iterator[str]:
-    """What became of a record, to be counted."""
-    if examples > 1:
-        yield "gave several examples, since the template rewrites earlier turns"
-    if any(message.role == "user" and not says_something(message) for message in chat.messages):
-        yield "have a blank prompt"
-    if any(message.calls for message in chat.messages) and not template.style.arguments:
-        yield "have tool calls written as JSON, since the template has no form for them"
-    if any(m.role == "assistant" and not (m.learn and says_something(m)) for m in chat.messages):
-        yield "have answers that are only context, being blank or marked as not to be learned"
-
-
-def write_record(
-    row: common.Row, template: Template, args: Args, special: common.SpecialText, counts: Any
-) -> list[str]:
-    """Its marked texts. `counts` gains what was dropped, and what else there is to say."""
-    if args.masks == "marked":
-        turns = [(role, common.clip(text, args.max_length)) for role, text in read_turns(row)]
-        special.count(*(text for _, text in turns))
-        return [template.render(turns)]
-    chat = read_chat(row)
-    reason = reason_to_drop(chat)
-    if reason:
-        counts["dropped", reason] += 1
-        return []
-    clip = functools.partial(common.clip, tokens=args.max_length)
-    messages = [
-        message._replace(text=clip(message.text), reasoning=clip(message.reasoning)) for message in chat.messages
-    ]
-    special.count(*(message.text for message in messages))
-    texts = template.write(chat._replace(messages=messages), most=64 * args.max_length)
-    counts.update(("noticed", notice) for notice in notices(chat, len(texts), template))
-    return texts or [""]  # an answer with nothing before it is counted as none
-
-
-def load_split(split: str, rows: list[common.Row], template: Template, args: Args) -> list[Example]:
-    """Each rank tokenises a share, and all get the whole."""
-    done: list[list[Example]] = []  # for each record
-    counts: Counter[tuple[str, str]] = Counter({("dropped", "with no answer within --max_length"): 0})
-    mine = common.naming_columns(split, common.share(rows))
-    special = common.SpecialText(template.tokenizer)
-    with common.together():
-        for chunk in common.progress(common.chunks(common.share(rows), 256), "tokenising"):
-            records = []
-            for row in itertools.islice(mine, len(chunk)):
-                with common.blame(f"{row.where}: the chat template refuses this record"):
-                    records.append(write_record(row, template, args, special, counts))
-            examples = iter(template.encode([text for texts in records for text in texts]))
-            for texts in records:
-                cut = [cut_example(next(examples), args.max_length, counts) for _ in texts]
-                done.append([example for example in cut if example])
-    next(mine, None)  # names the columns that were left out
-    special.report(split)
-    kept = [example for examples in common.gather(done) for example in examples]
-    counts, *others = common.gather([counts])
-    for other in others:
-        counts.update(other)
-    dropped = ", ".join(f"{n:,} {reason}" for (kind, reason), n in counts.items() if kind == "dropped")
-    say(f"{split}: kept {len(kept):,}, truncated {counts['cut', '']:,} of them, dropped {dropped}")
-    for (kind, notice), n in counts.items():
-        if kind == "noticed":
-            say(f"{split}: {n:,} records {notice}")
-    if not kept:
-        raise UserError(f"no {split} example has an answer within --max_length {args.max_length}: dropped {dropped}")
-    return kept
-
-
-def cut_example(example: Example, limit: int, counts: Counter[tuple[str, str]]) -> Example | None:
-    """Up to its last scored token within the limit."""
-    places = np.flatnonzero(example.scored[1:limit])
-    if not len(places):
-        counts["dropped", "with no answer within --max_length"] += 1
-        return None
-    if len(example.tokens) > limit:
-        counts["cut", ""] += 1
-    end = places[-1] + 2
-    return Example(example.tokens[:end], example.scored[:end])
-
-
-def show_example(example: Example, tokenizer: Any) -> None:
-    parts = []
-    for is_scored, pairs in itertools.groupby(zip(*example, strict=True), key=lambda pair: pair[1]):
-        text = tokenizer.decode([token for token, _ in pairs])
-        parts.append(f"⟦{text}⟧" if is_scored else text)
-    say("an example, with its scored part in ⟦ ⟧:\n" + "".join(parts))
-
-
-def load_data(args: Args, template: Template) -> Data:
-    sources = common.find_splits(args) if args.data else demo_splits()
-    rows = {split: list(common.read_rows(source, COLUMNS)) for split, source in sources.items()}
-    if "val" not in rows and "train" in rows:
-        rows["train"], rows["val"] = common.hold_out(rows["train"], common.hold_out_seed(args))
-    for split in sorted(rows.keys() - {"train"}, reverse=True):
-        rows[split] = common.first_of(split, rows[split], args.eval_examples)
-    data = {split: load_split(split, part, template, args) for split, part in rows.items()}
-    first_few = next(iter(data.values()))[:20]
-    show_example(min(first_few, key=lambda example: len(example.tokens)), template.tokenizer)
-    return data
 
 
 @torch.no_grad()
@@ -1142,48 +661,7 @@ def check_end_token(model: MoE, template: Template) -> None:
     if nearest < 0.05 * distances.median():
         token = template.tokenizer.decode([template.end])
         advice = "use the instruction-tuned model, or --template reference"
-        say(f"warning: {model.args.model} seems never to have learned {token}, so answers may not stop: {advice}")
-
-
-# ---- Data: batches
-
-
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
-    """Pack examples into one row. An example's last token is only a target, so it isn't fed."""
-    lengths = [len(example.tokens) - 1 for example in examples]
-    tokens = np.concatenate([example.tokens[:-1] for example in examples], dtype=np.int64)
-    targets = np.concatenate([example.tokens[1:] for example in examples], dtype=np.int64)
-    scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
-    positions = np.concatenate([np.arange(n) for n in lengths])
-    members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
-    arrays = tokens[None], positions[None], members, scored, targets[scored]
-    return Batch(lengths, *(common.to_device(array, device) for array in arrays))
-
-
-def passes(examples: Sequence[Example], most: float) -> list[list[Example]]:
-    """A micro-batch in parts of at most so many tokens, or of one example. Only one part's activations are held."""
-    parts: list[list[Example]] = []
-    room = 0.0
-    for example in examples:
-        if len(example.tokens) > room:
-            parts.append([])
-            room = most
-        parts[-1].append(example)
-        room -= len(example.tokens)
-    return parts
-
-
-def fetch(data: list[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
-    """This rank's micro-batches for an update."""
-    count = common.global_batch(args)
-    examples = [data[i] for i in common.order(len(data), args.seed, (step - 1) * count, count)]
-    most = args.pass_tokens
-    if most is None and device.type == "cpu":  # where longer passes gain little
-        most = 512
-    parts = []
-    for micro_batch in common.chunks(examples, args.batch_size):
-        parts += passes(micro_batch, most or math.inf)
-    return [collate(part, device) for part in common.share(parts)]
+        warn(f"{model.args.model} seems never to have learned {token}, so answers may not stop: {advice}")
 
 
 # ---- Evaluation and generation
@@ -1207,11 +685,11 @@ def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
     loss = torch.zeros((), dtype=torch.float64, device=device)
     counts = loss.new_zeros(len(model.experts), args.num_experts)
     model.eval()
-    for examples in common.progress(common.share(common.chunks(data, size)), "evaluating"):
+    for examples in progress(common.share(chunks(data, size)), "evaluating"):
         with common.autocast(args, device):
-            part, _, routed = model(collate(examples, device))
-        loss += part
-        counts += routed
+            losses = model(collate(examples, device))
+        loss += losses.entropy
+        counts += losses.counts
     scored = sum(int(example.scored[1:].sum()) for example in data)
     return {f"{split}_loss": common.total(loss.item())[0] / scored} | load_summary(counts, f"{split}_")
 
@@ -1246,9 +724,9 @@ def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[
     sampling = dict(do_sample=True, temperature=args.temperature, top_p=args.top_p, top_k=0)
     options |= sampling if args.temperature else dict(do_sample=False)
     done: list[tuple[int, str]] = []
-    for rows in common.progress(common.share(common.chunks(by_length, size)), "generating"):
-        backwards = common.pad([prompts[i][::-1] for i in rows], stops[0])
-        tokens, mask = (common.to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
+    for rows in progress(common.share(chunks(by_length, size)), "generating"):
+        backwards = pad([prompts[i][::-1] for i in rows], stops[0])
+        tokens, mask = (to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
             out = lm.generate(input_ids=tokens, attention_mask=mask.long(), **options)[:, tokens.shape[1] :]
@@ -1261,22 +739,6 @@ def show_answers(model: MoE, template: Template, data: list[Example], title: str
     prompts = [tokens[: max(scored.argmax(), 1)] for tokens, scored in data[: model.args.show_examples]]
     for prompt, answer in zip(prompts, generate(model, template, prompts), strict=True):
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
-
-
-def read_questions(path: Path) -> list[Chat]:
-    """Lines of text, or records without their last answers. A blank line has no messages."""
-    if not path.is_file() or not common.holds_rows(path):
-        return [Chat([Message("user", line)]) for line in common.read_lines(path)]
-    chats = []
-    for row in common.read_rows(path, COLUMNS):
-        messages, tools = read_chat(row, answered=False)
-        messages = [message._replace(role="user") if message.role == "corpus" else message for message in messages]
-        if messages and messages[-1].role == "assistant":
-            messages.pop()
-        if not messages:
-            raise UserError(f"{row.where}: the record has no turn to answer")
-        chats.append(Chat(messages, tools))
-    return chats
 
 
 def generate_file(model: MoE, template: Template, args: Args) -> None:
@@ -1296,7 +758,6 @@ def generate_file(model: MoE, template: Template, args: Args) -> None:
 
 
 # ---- Loading and export
-
 
 MODELING_FILE = "modeling_adapter_experts.py"
 MODELING = '''"""A stock language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
@@ -1386,11 +847,11 @@ def load(
     args = build_parser().reopen(saved, path, model, **here)
     moe = build_model(args, torch.device(device), dequantise=merge)
     common.restore(moe, saved)
-    tokenizer = common.pretrained_tokenizer(str(path) if is_adapters else args.model, args)
+    tokenizer = pretrained_tokenizer(str(path) if is_adapters else args.model, args)
     return unwrapped(moe, Template(tokenizer, args.template), merge), tokenizer
 
 
-def export(model: MoE, tokenizer: Any, run: common.Run) -> None:
+def export(model: MoE, tokenizer: Any, run: Run) -> None:
     """The small export of a finished run: a peft adapter, and the experts beside it."""
     from safetensors.torch import save_file
 
@@ -1400,12 +861,12 @@ def export(model: MoE, tokenizer: Any, run: common.Run) -> None:
                 model.lm.save_pretrained(folder, save_embedding_layers=False)
                 tokenizer.save_pretrained(folder)
                 save_file(model.experts.state_dict(), folder / "experts.safetensors")
-                settings = dict(format=common.FORMAT, args=vars(model.args), notes=common.origin(model.args).notes)
+                settings = dict(format=common.FORMAT, args=vars(model.args), notes=origin(model.args).notes)
                 (folder / "moe_config.json").write_text(json.dumps(settings, indent=1))
-                common.write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE)
+                write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE)
 
 
-def export_merged(model: MoE, template: Template, run: common.Run) -> None:
+def export_merged(model: MoE, template: Template, run: Run) -> None:
     """--export: the base with LoRA merged into it and the experts, which transformers loads by itself."""
     args = model.args
     tokenizer = template.tokenizer
@@ -1422,8 +883,8 @@ def export_merged(model: MoE, template: Template, run: common.Run) -> None:
                 if args.num_experts:
                     write_modeling_file(lm, args, folder)
                 inputs = INPUTS[args.template] + " `apply_chat_template` writes it."
-                common.write_readme(run, folder, "A fine-tuned language model", inputs, STOCK_USAGE)
-                common.make_portable(run, folder, experts, "lm.", model="./", bits=0)
+                write_readme(run, folder, "A fine-tuned language model", inputs, STOCK_USAGE)
+                make_portable(run, folder, experts, "lm.", model="./", bits=0)
 
 
 def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
@@ -1436,10 +897,10 @@ def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
     (folder / MODELING_FILE).write_text(text, encoding="utf-8")
 
     config = json.loads((folder / "config.json").read_text())
-    flags = {name: vars(args)[name] for name in common.origin(args).named("model")}
+    settings = {name: vars(args)[name] for name in origin(args).named("model")}
     stock = {name: config[name] for name in ("model_type", "architectures")}
     module = Path(MODELING_FILE).stem
-    config["adapter_experts"] = dict(sorted(flags.items()), dropout=0.0, stock=stock)
+    config["adapter_experts"] = dict(sorted(settings.items()), dropout=0.0, stock=stock)
     config["model_type"] = "adapter_experts"
     config["architectures"] = ["AdapterExpertsForCausalLM"]
     config["auto_map"] = dict(
@@ -1462,123 +923,138 @@ def check_modeling_file(file: Path, flags: Args, lm: Any) -> None:
         torch.testing.assert_close(copy(x, h), trained(x, h))
 
 
-# ---- Training
+# ---- Flags
+
+DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, dropout=0.0)
+DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
+OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
+OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
+PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to".split()
+FRACTION = flags.number(float, 0, 0.999)
 
 
-def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    beta2 = args.adam_beta2
-    if beta2 is None:
-        beta2 = 0.99 if "lion" in args.optim else 0.999
-    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, beta2), weight_decay=args.weight_decay)
-    name = OPTIMIZERS[args.optim]
-    if not name:
-        return torch.optim.AdamW(weights, **settings, fused=True)
-    import bitsandbytes
-
-    optimizer = getattr(bitsandbytes.optim, name)(weights, **settings)
-    optimizer.load_state_dict = functools.partial(optimizer.load_state_dict, move_to_device=False)  # see `repage`
-    return optimizer
+def snapshot(text: str) -> str | None:
+    """The reference writes True for the latest checkpoint, which is where we resume from anyway."""
+    return None if text.lower() == "true" else place(text)
 
 
-def repage(optimizer: Any) -> None:
-    """A loaded state waits on the host. It goes to the device a tensor at a time, paged if this device can."""
-    for weight, state in optimizer.state.items():
-        for name, value in state.items():
-            if name in ("state1", "state2"):
-                state[name] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
-            elif isinstance(value, Tensor):
-                state[name] = value.to(weight.device)
+# The names that our flags have in the reference code, train_moe.py.
+SPELLINGS = dict(
+    model="--model_name_or_path",
+    data="--data_path",
+    max_length="--model_max_length",
+    recompute="--gradient_checkpointing",
+    steps="--max_steps",
+    epochs="--num_train_epochs",
+    batch_size="--per_device_train_batch_size",
+    grad_accum="--gradient_accumulation_steps",
+    lr="--learning_rate",
+    schedule="--lr_scheduler_type",
+    warmup="--warmup_steps",
+    out="--output_dir",
+    log_every="--logging_steps",
+    eval_every="--eval_steps",
+    save_every="--save_steps",
+    keep="--save_total_limit",
+    resume="--resume_from_checkpoint",
+)
 
 
-@common.entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
-    args = parse_args(argv)
-    device = common.setup(args)
-    run = common.Run(args, __file__)
-    scaler = common.precision(args, device)
-    template = Template(common.pretrained_tokenizer(args.model, args, cache_dir=args.cache_dir), args.template)
-    if template.tokenizer.chat_template and "template" not in common.origin(args).given:
-        say("warning: using the paper's ### Human form, though the tokenizer has its own: see --template chat")
-    data = {} if args.generate or args.export else load_data(args, template)
-    model = build_model(args, device, dequantise=bool(args.export))
-    run.restore(model)
-    if args.generate:
-        generate_file(model, template, args)
-        return {}
+def build_parser() -> flags.Parser:
+    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
+    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+    # fmt: off
+    flag = parser.section("model")
+    flag.base("--model", type=place, help="Hub id or folder; left out, SmolLM2-135M")
+    flag.once("--cache_dir", help="where the Hub's models are kept")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
+    flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
+    flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
+    flag("--topk", type=COUNT, default=2, help="experts for each token, k")
+    flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
+    flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
+    flag("--lora_r", type=COUNT, default=64, help="LoRA's rank")
+    flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
+    flag.fixed("--dropout", type=SHARE, default=0.1, help="on the input of LoRA and of the experts")
+    flag = parser.section("data")
+    flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
+    flag.fixed("--masks", choices=["checked", "marked"], default="checked", was="marked", help="marked: earlier runs'")
+    flag.fixed("--max_length", type=flags.number(int, 2), default=512, help="cuts examples")
+    flag = parser.section("training")
+    flag.fixed("--balance", choices=["update", "example"], default="update", was="example", help="where load is even")
+    flag.fixed("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
+    flag.free("--recompute", **BOOL, help="rerun layers backwards; left out, if large")
+    flag.free("--steps", type=flags.number(int, -1), default=-1, help="updates; -1: by --epochs")
+    flag.free("--epochs", type=flags.number(float, 1e-9), default=1.0, help="over the data")
+    flag.free("--batch_size", type=COUNT, default=4, help="per micro-batch and rank")
+    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
+    flag.free("--pass_tokens", type=WHOLE, was=0, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU")
+    flag.fixed("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
+    flag.fixed("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
+    flag.fixed("--lr", type=REAL, default=2e-4, help="peak learning rate")
+    flag.fixed("--schedule", choices=flags.SCHEDULES, default="constant", help="after warm-up")
+    flag.fixed("--warmup", type=REAL, default=0.03, help="updates, or a fraction when below 1")
+    flag.fixed("--warmup_ratio", dest="warmup", type=FRACTION, default=0.03, help="--warmup, as a fraction only")
+    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", type=REAL, default=0.3, help="0 doesn't clip")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", default="out/moe_sft", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--bf16", **SWITCH, help="the same as --dtype bf16")
+    flag.once("--fp16", **SWITCH, help="the same as --dtype fp16")
+    flag.free("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
+    flag.free("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
+    flag.free("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
+    flag.once("--resume", type=snapshot, help="continue from this one, not last.pt")
+    flag.fixed("--init_from", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
+    flag.free("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
+    flag.once("--generate", metavar="FILE", help="answer each line or record of this file")
+    flag.free("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
+    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
+    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    # fmt: on
+    parser.ignore(PLUMBING)
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: DEMO)
+
+    args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
+    for dtype in ("bf16", "fp16"):
+        if vars(args).pop(dtype):
+            args.dtype = dtype
+    if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, "moe_config.json")):
+        advice = "open the run or its --export with --out, or train on from it with --init_from"
+        raise UserError(f"--model {args.model} is an export, and would lose its experts as a base: {advice}")
+    if "epochs" in typed and "steps" not in typed:
+        args.steps = -1
+    if args.steps == 0:
+        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
     if args.export:
-        export_merged(model, template, run)
-        return {}
-    if args.eval_only:
-        return run.report(final_results(model, template, data, {}))
+        args.dtype = "fp32"  # LoRA is merged at full precision
+    if 0 < args.num_experts < args.topk:
+        raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
+    return args
 
-    if args.steps < 0:
-        args.steps = math.ceil(args.epochs * len(data["train"]) / common.global_batch(args))
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = build_optimizer(weights, args)
-    shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
-    fingerprint = common.digest(*itertools.chain(*data["train"], *data["val"]))
-    run.start(model, optimizer, scaler, fingerprint, also=dict(shares=shares))
-    check_end_token(model, template)
-    if run.step == 0:
-        show_answers(model, template, data["val"], "before")
-    elif OPTIMIZERS[args.optim]:
-        repage(optimizer)
-    ddp = common.distribute(model, args)
 
-    batches = fetch(data["train"], args, run.step + 1, device)
-    for step in run.steps():
-        lr = common.learning_rate(args, step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
-        ddp.train()
-        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
-        loss = torch.zeros((), device=device)
-        balance = torch.zeros((), device=device)
-        objective = torch.zeros((), device=device)
-        counts = torch.zeros_like(shares)
-        for micro, batch in enumerate(batches):
-            common.seed_dropout(args, step, micro)
-            with common.sync_gradients(ddp, micro == len(batches) - 1):
-                with common.autocast(args, device):
-                    entropy, imbalance, routed = ddp(batch, shares if args.balance == "update" else None)
-                    part = (entropy + args.balance_coef * imbalance) / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += entropy.detach() / scored
-            balance += imbalance.detach() / scored
-            objective += part.detach()
-            counts += routed
-        batches = fetch(data["train"], args, step + 1, device)  # while the device works
-
-        scaler.unscale_(optimizer)
-        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
-        if finite:
-            scaler.step(optimizer)
-            all_counts = common.summed(counts)
-            shares.copy_(all_counts / all_counts.sum(1, keepdim=True))
-        scaler.update()
-        optimizer.zero_grad()
-        run.count(scored, finite)
-
-        if run.due(args.log_every):
-            totals = common.total(objective.item(), balance.item())
-            run.log_training(loss, lr, grad_norm, objective=totals[0], balance=totals[1], **load_summary(counts))
-        if run.due(args.eval_every):
-            run.log_validation(*validate(model, data))
-        stop = common.interrupted()
-        if run.save_due() or stop:
-            run.save()
-        if stop:
-            return run.stopped()
-
-    run.restore_best()
-    results = run.report(final_results(model, template, data, run.best_metrics))
-    export(model, template.tokenizer, run)
-    return results
-
+if not TYPE_CHECKING:  # so that mypy still sees typos
+    __getattr__ = released.forwarder("moe_sft", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

@@ -12,15 +12,18 @@ With --memory associative, each layer keeps a matrix of keys and values instead.
     torchrun rmt_lm.py --out out/qa --generate story.txt --question "Where is Mary?"
 """
 
+from __future__ import annotations
+
 import functools
+import importlib.util
 import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,139 +31,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
+    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
+
+
 import common
-from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, say
-
-# ---- Flags
-
-DEMO = dict(input_size=20, num_mem_tokens=3, curriculum=[2, 3, 4, 6, 10, 20], steps=720, batch_size=32, lr=6e-3)
-DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_every=0)
-DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
-PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
-# The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
-TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=2800, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
-TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
-TINY |= dict(batch_size=32, weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
-TINY_ASSOCIATIVE = TINY | dict(memory_noise=12.0)
-MEMORIES = ["paper", "gated", "associative"]
-PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
-PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
-PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --reconstruction_loss_coef".split()
-PLUMBING += "--retain_graph --use_truncated_backward --scale_parameter --relative_step --warmup_init".split()
-
-
-def build_parser() -> common.Parser:
-    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
-    parser = common.Parser(__file__, __doc__)
-    # fmt: off
-    flag = parser.section("model")
-    flag.base("--model", "--from_pretrained", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
-    flag.base("--model_cfg", type=place, help="a config to start from at random, or tiny, the built-in one")
-    flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag("--memory", choices=MEMORIES, default="gated", was="paper", help="how a segment's memory reaches the next")
-    flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
-    flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
-    flag("--overlap", type=WHOLE, default=0, help="tokens of the segment before that each one reads again")
-    flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
-    flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
-    flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
-    flag.fixed("--frozen_dtype", **common.FROZEN_DTYPE)
-    flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
-    flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
-    flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
-    flag("--lora_attn_alpha", type=REAL, default=32, help="LoRA's scale, times its rank")
-    flag.fixed("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
-    flag("--use_adapter", **SWITCH, help="put an adapter beside each feed-forward block")
-    flag("--adapter_bottleneck_dim", type=COUNT, default=512, help="the adapters' inner width")
-    flag.fixed("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
-    flag("--adapter_scale", type=REAL, default=4.0, help="multiplies the adapters' output")
-    flag = parser.section("data")
-    flag.free("--data", "--task_name", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
-    flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
-    flag.free("--filler", type=place, metavar="BOOK", help="hide the sentences of each question's record in this text")
-    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag.fixed("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
-    flag.fixed("--input_seq_len", type=COUNT, help="the same in tokens")
-    flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
-    flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
-    flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
-    flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
-    flag = parser.section("training")
-    flag.fixed("--k2", "--bptt_depth", type=common.number(int, -1), default=-1, help="segments with a gradient, or -1")
-    flag.free("--recompute", **BOOL, help="rerun segments in the backward pass; left out, above 8")
-    flag.fixed("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
-    flag.free("--steps", "--iters", type=COUNT, default=1000, help="optimizer updates")
-    flag.free("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
-    flag.free("--grad_accum", "--gradient_accumulation_steps", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optimizer", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help="which")
-    flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
-    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 100 if it is gated")
-    flag.fixed("--schedule", "--lr_scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
-    flag.fixed("--warmup", "--num_warmup_steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", "--clip_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag.fixed("--clip_grad_value", type=REAL, default=0.0, help="clip each element instead; 0 doesn't")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", "--model_path", default="out/rmt_lm", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", "--log_interval", type=WHOLE, default=10, help="in updates; 0 is only at the end")
-    flag.free("--eval_every", "--valid_interval", type=WHOLE, default=500, help="likewise")
-    flag.free("--save_every", "--save_interval", type=WHOLE, default=500, help="likewise")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.free("--patience", "--early_stopping_patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
-    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag.fixed("--init_from", "--model_cpt", "--backbone_cpt", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", "--validate_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag.fixed("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
-    flag.fixed("--eval_keys", type=COUNT, default=200, help="pass keys to score")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many questions at the start of each split")
-    flag.free("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
-    flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
-    flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
-    flag.once("--generate", metavar="FILE", help="continue the text in this file")
-    flag.once("--question", help="answer this about that file")
-    flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
-    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
-    # fmt: on
-    parser.epilog = f"--model_cfg tiny has these defaults instead:\n{common.as_flags(TINY)}"
-    parser.preset = tiny_defaults
-    parser.ignore(PLUMBING)
-    parser.refuse("--working_dir", "change to that folder first", unless=".")
-    return parser
-
-
-def tiny_defaults(args: Args) -> dict[str, Any]:
-    if args.model_cfg != "tiny":
-        return {}
-    return TINY_ASSOCIATIVE if args.memory == "associative" else TINY
-
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO)
-    settle_model_flags(args, typed)
-    settle_lengths(args, typed)
-    return args
-
-
-def segment_length(args: Args) -> int:
-    copies = 1 if is_associative(args) else 2
-    return int(args.input_size - copies * args.num_mem_tokens - args.overlap)
-
-
-def is_associative(args: Args) -> bool:
-    return args.memory == "associative" and args.num_mem_tokens > 0
-
+from common import Args, UserError, say, warn
+from nanokit import flags, released, speed
+from nanokit.console import entry_point, interrupted, progress
+from nanokit.exports import make_portable, write_readme
+from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
+from nanokit.models import advice_on, frozen, keep_lora_inputs, pretrained
+from nanokit.muon import Muon, layer_matrices
+from nanokit.origin import origin, trains
+from nanokit.paths import place
+from nanokit.prepare import corpus
+from nanokit.prepare.windows import BLANK, Data, Questions, Windows
+from nanokit.read.text import read_lines
+from nanokit.run import Run
+from nanokit.steps import chunks, global_batch, learning_rate, seed_dropout, to_device
 
 # ---- The method. B windows, L tokens in a window, S in a segment, M memory tokens, width d, vocabulary V.
 
@@ -217,12 +106,8 @@ class RMT(nn.Module):
         return self.memory.expand(B, -1, -1)
 
     def memory_tokens(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """What stands before the text, to be read, and what stands after it, to be written."""
-        if self.kind == "associative":
-            learned = self.memory.expand(len(memory), -1, -1)
-            nothing = learned[:, :0]  # this memory is read inside the layers
-            return nothing, learned
-        return memory, memory
+        learned = self.memory.expand(len(memory), -1, -1)
+        return around_text(self.kind, memory, learned)
 
     def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
         """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
@@ -314,7 +199,9 @@ class RMT(nn.Module):
         return memory, loss, wrong
 
     def memory_weights(self) -> list[nn.Parameter]:
-        return [*self.parameters(recurse=False), *self.associations.parameters()]
+        """All that isn't the backbone's."""
+        backbone = set(self.lm.parameters())
+        return [weight for weight in self.parameters() if weight not in backbone]
 
     def predict(self, x: Tensor, positions: slice, scored: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The stock model's final hidden states, and its logits at `positions` only."""
@@ -327,6 +214,21 @@ class RMT(nn.Module):
 
     def outputs_from(self, start: int) -> AbstractContextManager[None]:
         return shortcut(self, start)  # only for speed
+
+
+def around_text(kind: str, memory: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """What stands before the text, to be read, and what stands after it, to be written."""
+    if kind == "associative":
+        nothing = learned[:, :0]  # this memory is read inside the layers
+        return nothing, learned
+    return memory, memory
+
+
+def segment_length(args: Args) -> int:
+    """S: what the memory tokens leave of --input_size."""
+    tokens = torch.empty(1, args.num_mem_tokens)
+    before, after = around_text(args.memory, tokens, tokens)
+    return int(args.input_size - before.shape[1] - after.shape[1] - args.overlap)
 
 
 class Association(nn.Module):
@@ -416,7 +318,146 @@ def add_noise(memory: Tensor, noise: float) -> Tensor:
     return memory + strength * torch.randn_like(memory)
 
 
-# ---- Planning the segments, hooks into the stock model, and speed tricks. A first reading can skip these.
+# ---- Training
+
+
+@entry_point()
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
+    args = parse_args(argv)
+    device = common.setup(args)
+    run = Run(args, __file__)
+    scaler = common.precision(args, device)
+    tokenizer = corpus.build_tokenizer(args)
+    data = {} if args.generate or args.export else load_data(args, tokenizer)
+    model = build_model(args, tokenizer, run.extra).to(device)
+    run.restore(model)
+    if args.generate:
+        generate_file(model, tokenizer, args)
+        return {}
+    if args.export:
+        export(model, tokenizer, run)
+        return {}
+    if args.eval_only:
+        return run.report(final_results(model, tokenizer, data))
+
+    if not args.model:
+        run.also_save |= common.named_weights(model).keys() - {"memory"}  # frozen random weights are nowhere else
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
+        raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
+    optimizer = build_optimizer(weight_groups(model, weights), args)
+    run.start(model, optimizer, scaler, corpus.fingerprint(data))
+    speed.use_faster_dropout(model)
+    if args.compile:
+        speed.compile_layers(model)
+    ddp = common.data_parallel(model)
+
+    batches = fetch(data["train"], args, run.step + 1, device)
+    for step in run.steps():
+        lr = learning_rate(args, step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("scale", 1)
+        noise = memory_noise(args, step)
+
+        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
+        ddp.train()
+        (scored,) = common.total(sum(windows.scored for _, windows in batches))
+        loss = torch.zeros((), device=device)
+        for micro, (tokens, windows) in enumerate(batches):
+            seed_dropout(args, step, micro)
+            with common.sync_gradients(ddp, micro == len(batches) - 1):
+                with common.autocast(args, device):
+                    part = ddp(tokens, windows.history, noise=noise, spans=windows.spans)[1] / scored
+                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+            loss += part.detach()
+        batches = fetch(data["train"], args, step + 1, device)  # while the device works
+
+        scaler.unscale_(optimizer)
+        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
+        if args.clip_grad_value:
+            nn.utils.clip_grad_value_(weights, args.clip_grad_value)
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
+        if finite:
+            scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        run.count(global_batch(args) * windows.length, finite)
+
+        if run.due(args.log_every):
+            run.log_training(loss, lr, grad_norm, segments=math.ceil(windows.length / model.segment_length))
+        if run.due(args.eval_every):
+            run.log_validation(*validate(model, data))
+        stop = interrupted()
+        if run.save_due() or stop:
+            run.save()
+        if stop:
+            return run.stopped()
+
+    run.restore_best()
+    return run.report(final_results(model, tokenizer, data))
+
+
+def build_optimizer(weights: Any, args: Args) -> torch.optim.Optimizer:
+    """`weights` is a list of parameters, or of groups of them."""
+    if args.optimizer == "adafactor":
+        from transformers import Adafactor
+
+        return Adafactor(weights, args.lr, weight_decay=args.weight_decay, scale_parameter=False, relative_step=False)
+    if args.optimizer == "muon":
+        return Muon(weights, args.lr, betas=(0.9, 0.99), weight_decay=args.weight_decay)
+    return torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
+
+
+def weight_groups(model: RMT, weights: list[nn.Parameter]) -> list[dict[str, Any]]:
+    """The memory's weights may have a rate of their own, and Muon takes the matrices inside the layers."""
+    args = model.args
+    groups: list[dict[str, Any]] = []
+    taken: set[nn.Parameter] = set()
+    if args.memory_lr_scale != 1 and len(model.memory):
+        groups.append(dict(params=model.memory_weights(), scale=args.memory_lr_scale))
+        taken |= set(model.memory_weights())
+    if args.optimizer == "muon":
+        matrices = layer_matrices([*decoder_layers(model.lm), *model.associations])
+        groups.append(dict(params=[w for w in matrices if len(w) > 1 and w not in taken], muon=True))
+        taken |= set(groups[-1]["params"])
+    groups.append(dict(params=[weight for weight in weights if weight not in taken]))
+    return [group for group in groups if group["params"]]
+
+
+def memory_noise(args: Args, step: int) -> float:
+    """First learn, then harden."""
+    warmup = int(args.story_warmup * args.steps)
+    done = (step - warmup) / max(args.steps - warmup, 1)
+    return args.memory_noise * float(np.interp(done, [0.2, 0.6], [0, 1]))
+
+
+def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
+    return corpus.load_splits(args, tokenizer, segment_length(args))
+
+
+def fetch(data: Data, args: Args, step: int, device: torch.device) -> list[tuple[Tensor, Windows]]:
+    """This rank's micro-batches for an update."""
+    done = min(step - 1, args.steps - 1)
+    count = global_batch(args)
+    warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
+    if isinstance(data, Questions) and done < warmup:
+        # Met with all stories at once, a new model settles for naming the last place that was mentioned.
+        share = np.interp(done / warmup, [0.25, 0.8], [0.2, 1.0])
+        update = data.sample(0, (step - 1) * count, count, float(share))
+    else:
+        n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
+        if args.vary_n_segments:
+            n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
+        update = data.sample(n, (step - 1) * count, count)
+    batches = []
+    for windows in common.share(update.split(args.batch_size)):
+        tokens = data.read(windows, -args.overlap, windows.length + 1)
+        batches.append((to_device(tokens, device), windows))
+    return batches
+
+
+# ---- Planning the segments, hooks into the stock model, and speed tricks
 
 
 class Step(NamedTuple):
@@ -431,6 +472,12 @@ class Step(NamedTuple):
 
 
 def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarray | None) -> Iterator[Step]:
+    """With S = 4, an overlap of 1 and a history of 6, the tokens `z a b c d e f g h i` give two steps:
+
+    start   text         targets   write
+    0       z a b c d              yes
+    4       d e f g h    h i       only with `carry`
+    """
     args = model.args
     device = tokens.device
     inputs = tokens[:, :-1]
@@ -458,9 +505,9 @@ def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarra
             begins, answers, ends = spans.T[:, :, None]  # (B, 1) each
             at = np.arange(max(start, history), end)
             if len(at):
-                scored = common.to_device(np.flatnonzero((answers <= at) & (at < ends)), device)
+                scored = to_device(np.flatnonzero((answers <= at) & (at < ends)), device)
             if start in begins:
-                fresh = common.to_device(begins == start, device)
+                fresh = to_device(begins == start, device)
                 fresh = fresh[..., None, None] if model.layers else fresh[..., None]
         if start == graph_from > 0:
             torch.clear_autocast_cache()  # weights cast without a graph would get no gradient
@@ -619,7 +666,7 @@ def sliding_mask(x: Tensor, width: int) -> Tensor:
     return band.log().expand(len(x), 1, -1, -1)
 
 
-# ---- Settling the flags, and building the model
+# ---- Building the model
 
 TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
 TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
@@ -628,54 +675,6 @@ TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_la
 TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
 TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
 TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
-
-
-def settle_model_flags(args: Args, typed: set[str]) -> None:
-    given = typed | common.origin(args).inherited
-
-    if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
-        args.data = f"Salesforce/wikitext:{args.data}"
-    if args.data and not (args.model or args.model_cfg or args.init_from) and common.trains(args):
-        args.model = "openai-community/gpt2"
-    if args.data and args.model_cfg and not (args.model or args.tokenizer):
-        raise UserError("--model_cfg needs --tokenizer")
-    if "clip_grad_value" in typed and "max_grad_norm" not in given:
-        args.max_grad_norm = 0.0
-    if args.sliding_window:
-        if args.stream or "num_mem_tokens" in typed and args.num_mem_tokens:
-            raise UserError("--sliding_window has no memory: leave out --num_mem_tokens and --stream")
-        if "k2" in typed:
-            say("warning: --k2 does nothing under --sliding_window, which reads a window in one pass")
-        args.num_mem_tokens = args.overlap = 0
-    if args.k2 == 0:
-        raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
-    if is_associative(args) and args.compile:
-        raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
-    if args.memory_lr_scale is None:
-        args.memory_lr_scale = 100.0 if args.memory == "gated" else 1.0
-    if args.question and not args.generate:
-        raise UserError("--question needs the text that it is about: name the file with --generate")
-
-
-def settle_lengths(args: Args, typed: set[str]) -> None:
-    given = typed | common.origin(args).inherited
-    if segment_length(args) < 1:
-        raise UserError(f"--input_size {args.input_size} leaves no room for text beside the memory and --overlap")
-    if "input_seq_len" in typed:
-        n = math.ceil(args.input_seq_len / segment_length(args))
-        if "max_n_segments" in typed and n != args.max_n_segments:
-            raise UserError(f"--input_seq_len makes {n} segments, not --max_n_segments {args.max_n_segments}: give one")
-        args.max_n_segments = n
-        args.input_seq_len = None
-    stages = [n for word in args.curriculum or [] for n in str(word).split(",") if n]
-    if not all(n.isdecimal() and int(n) for n in stages):
-        raise UserError("--curriculum takes segment counts of at least 1, such as 2 4 8")
-    args.curriculum = [int(n) for n in stages]
-    args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
-    if "curriculum" not in (given if common.trains(args) else typed):  # the demo's stages give way to a typed length
-        args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
-    if args.recompute is None:
-        args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8
 
 
 class Adapter(nn.Sequential):
@@ -721,13 +720,13 @@ def add_lora(lm: Any, args: Args) -> None:
     for weight in lm.parameters():
         if weight.requires_grad:  # it was made in the backbone's dtype
             weight.data = weight.data.float()
-    common.keep_lora_inputs(lm)
+    keep_lora_inputs(lm)
 
 
 def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    with common.blame(f"can't load {args.model or args.model_cfg} {common.advice_on(args.model or args.model_cfg)}"):
+    with common.blame(f"can't load {args.model or args.model_cfg} {advice_on(args.model or args.model_cfg)}"):
         if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
             config = AutoConfig.from_pretrained(args.model or args.model_cfg, trust_remote_code=args.trust_remote_code)
         else:
@@ -752,7 +751,7 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
 
     config = build_config(args, tokenizer, extra)
     if args.model:
-        load_backbone = common.frozen if args.freeze_model_weights or args.use_lora else common.pretrained
+        load_backbone = frozen if args.freeze_model_weights or args.use_lora else pretrained
         lm = load_backbone(AutoModelForCausalLM, args.model, args, config=config)
     else:
         with common.blame(f"--model_cfg {args.model_cfg} is no causal LM"):
@@ -769,462 +768,6 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     if args.use_adapter:
         add_adapters(lm, args)
     return RMT(lm, args)
-
-
-# ---- Data
-
-BLANK = 0  # the token that stands for no text
-
-
-class Example(NamedTuple):
-    """A text that ends in a question and its answer. Its pieces are views, so its length costs no memory."""
-
-    pieces: list[np.ndarray]
-    answer: int  # tokens at the end, which are the scored ones
-
-    def tokens(self, low: int, high: int) -> np.ndarray:
-        """Places before and after the text hold BLANK."""
-        tokens = np.full(high - low, BLANK, np.int64)
-        start = 0
-        for piece in self.pieces:
-            first = max(low, start)
-            last = min(high, start + len(piece))
-            if first < last:
-                tokens[first - low : last - low] = piece[first - start : last - start]
-            start += len(piece)
-        return tokens
-
-
-class Windows(NamedTuple):
-    """A batch, as places to read from. A corpus's windows are alike, so nothing is padded."""
-
-    ids: np.ndarray  # (B,) where each starts in a corpus, or which question it asks
-    length: int
-    history: int  # leading positions that are read but not scored
-    examples: Sequence[Example] = ()
-    spans: np.ndarray | None = None  # (B, 3): where each example begins, where its scoring does, and where it ends
-
-    @property
-    def scored(self) -> int:
-        if self.spans is None:
-            return len(self.ids) * (self.length - self.history)
-        return sum(example.answer for example in self.examples)
-
-    def split(self, size: int) -> list["Windows"]:
-        parts = [slice(i, i + size) for i in range(0, len(self.ids), size)]
-        if self.spans is None:
-            return [self._replace(ids=self.ids[part]) for part in parts]
-        return [spanning(self.ids[part], self.examples[part], self.spans[part]) for part in parts]
-
-
-def spanning(ids: np.ndarray, examples: Sequence[Example], spans: np.ndarray) -> Windows:
-    spans = spans - spans[:, 0].min()
-    return Windows(ids, int(spans[:, 2].max()), int(spans[:, 1].min()), examples, spans)
-
-
-class Corpus:
-    def __init__(self, tokens: np.ndarray, args: Args) -> None:
-        self.tokens = tokens
-        self.args = args
-        self.size = segment_length(args)
-
-    def sample(self, n: int, start: int, count: int) -> Windows:
-        """Training windows of n segments, from place `start` of the seeded order."""
-        length = n * self.size
-        stride = length if self.args.sum_loss else self.size
-        windows = (len(self.tokens) - 1 - length) // stride + 1
-        picks = common.order(windows, self.args.seed, start, count)
-        return Windows(picks * stride, length, length - stride)
-
-    def cover(self, n: int) -> Iterator[Windows]:
-        """Windows that score each token once. The first have less history, and the last may be short."""
-        end = len(self.tokens) - 1
-        length = n * self.size
-        stride = length if self.args.sum_loss else self.size
-        if self.args.stream:
-            stride = end
-        scored_from = np.arange(0, end, stride)
-        starts = np.maximum(scored_from - max(length - stride, 0), 0)
-        shapes = zip(np.minimum(scored_from + stride, end) - starts, scored_from - starts, starts, strict=True)
-        for (length, history), group in itertools.groupby(shapes, lambda window: window[:2]):
-            yield Windows(np.array([window[2] for window in group]), int(length), int(history))
-
-    def read(self, windows: Windows, low: int, high: int) -> np.ndarray:
-        at = windows.ids[:, None] + np.arange(low, high)
-        return np.where(at < 0, BLANK, self.tokens[at.clip(0)]).astype(np.int64)
-
-
-class Book:
-    """Filler, read as a ring."""
-
-    def __init__(self, tokens: np.ndarray, ends_sentence: np.ndarray | None = None) -> None:
-        self.tokens = np.asarray(tokens)
-        self.starts = np.zeros(1, int) if ends_sentence is None else sentence_starts(self.tokens, ends_sentence)
-
-    def between(self, low: int, high: int) -> list[np.ndarray]:
-        size = len(self.tokens)
-        return [self.tokens[max(low - lap, 0) : high - lap] for lap in range(low // size * size, high, size)]
-
-    def hide(self, sentences: list[np.ndarray], length: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """`length` tokens of the book with these sentences, in their order, at random boundaries of its own."""
-        size = len(self.tokens)
-        count = len(self.starts)
-        first = int(rng.integers(count))
-        low = int(self.starts[first])
-        laps, rest = divmod(low + length, size)
-        after_last = laps * count + np.searchsorted(self.starts, rest, side="right")
-        laps_of_picks, picks = np.divmod(np.sort(rng.integers(first, after_last, len(sentences))), count)
-        places = [low, *(laps_of_picks * size + self.starts[picks]).tolist(), low + length]
-        pieces = self.between(low, places[1])
-        for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
-            pieces += [sentence, *self.between(start, end)]
-        return pieces
-
-
-def sentence_starts(tokens: np.ndarray, ends_sentence: np.ndarray) -> np.ndarray:
-    """`ends_sentence` is true for the tokens of the vocabulary that do."""
-    blocks = range(0, len(tokens) - 1, 2**20)
-    found = [low + 1 + np.flatnonzero(ends_sentence[tokens[:-1][low : low + 2**20]]) for low in blocks]
-    return np.concatenate([[0], *found])
-
-
-class Record(NamedTuple):
-    context: np.ndarray
-    question: np.ndarray
-    answer: np.ndarray  # with its end token
-
-
-class Questions:
-    """Questions about texts, which a book may lengthen to n segments. Each starts with a fresh memory."""
-
-    def __init__(self, records: list[Record], book: Book | None, ends_sentence: np.ndarray, args: Args) -> None:
-        self.records = records
-        self.book = book
-        self.ends_sentence = ends_sentence
-        self.args = args
-        self.size = segment_length(args)
-        self.count = len(records)
-        self.longest = max((sum(map(len, record)) for record in records), default=0)
-        self.by_length = np.argsort([len(record.context) for record in records], kind="stable")
-
-    def example(self, i: int, length: int, seed: list[int]) -> Example:
-        """Of `length` positions, unless there is no book or the record is longer."""
-        context, question, answer = self.records[i]
-        room = length + 1 - len(context) - len(question) - len(answer)
-        if not self.book or room <= 0:
-            return Example([context, question, answer], len(answer))
-        sentences = np.split(context, sentence_starts(context, self.ends_sentence)[1:])
-        return Example([*self.book.hide(sentences, room, np.random.default_rng(seed)), question, answer], len(answer))
-
-    def align(self, ids: np.ndarray, examples: list[Example]) -> Windows:
-        """All end in the batch's last segment, and each begins where a segment does, as it would alone."""
-        lengths = np.array([sum(map(len, example.pieces)) - 1 for example in examples])
-        segments = (lengths - 1) // self.size + 1
-        begins = (segments.max() - segments) * self.size
-        ends = begins + lengths
-        answers = ends - [example.answer for example in examples]
-        return spanning(ids, examples, np.stack([begins, answers, ends], axis=1))
-
-    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> Windows:
-        """From place `start` of the seeded order, among the shortest `share` of the records. n = 0 has no filler."""
-        seed = self.args.seed
-        ids = self.by_length[(share * common.order(self.count, seed, start, count)).astype(int)]
-        lengths = n * self.size - np.random.default_rng([seed, start, 1]).integers(self.size, size=count)
-        return self.align(ids, [self.example(ids[i], lengths[i], [seed, start + i, 2]) for i in range(count)])
-
-    def cover(self, n: int) -> Iterator[Windows]:
-        yield self.align(self.by_length, [self.example(i, n * self.size, [i, 3]) for i in self.by_length])
-
-    def read(self, windows: Windows, low: int, high: int) -> np.ndarray:
-        assert windows.spans is not None
-        rows = zip(windows.examples, windows.spans[:, 0].tolist(), strict=True)
-        return np.stack([example.tokens(low - begin, high - begin) for example, begin in rows])
-
-
-THINGS = "grass sky sun road river house door field".split()
-LOOKS = "green blue warm long wide old open quiet".split()
-KEY_ALPHABETS = "0123456789", "BCDEFGHJKL", "pqrstuvwxy"  # a key is one symbol of each, such as 7 K q
-FACT = " The pass key is"
-QUESTION = " What is the pass key ?"
-
-
-class PassKeys(Questions):
-    """The demo's questions: filler hides a key in some earlier segment, and ends by asking for it."""
-
-    def __init__(self, tokenizer: Any, count: int, seed: Sequence[int], args: Args) -> None:
-        def encode(text: str) -> np.ndarray:
-            return np.array(tokenizer.encode(text, add_special_tokens=False))
-
-        rng = np.random.default_rng(seed)
-        self.args = args
-        self.size = segment_length(args)
-        sentences = zip(rng.choice(THINGS, 5000), rng.choice(LOOKS, 5000), strict=True)
-        self.tokens = encode("".join(f" The {thing} is {look} ." for thing, look in sentences))
-        self.offsets = rng.integers(len(self.tokens), size=count)
-        self.depths = rng.random((count, 2))
-        symbols = [[encode(f" {symbol}") for symbol in alphabet] for alphabet in KEY_ALPHABETS]
-        if any(len(set(map(len, codes))) > 1 or len(set(map(tuple, codes))) < len(codes) for codes in symbols):
-            raise UserError("this tokenizer can't spell all pass keys at one length: pass --data instead")
-        self.keys = np.hstack([rng.choice(codes, count) for codes in symbols])
-        self.facts = np.hstack([np.tile(encode(FACT), (count, 1)), self.keys, np.tile(encode(" ."), (count, 1))])
-        self.endings = np.hstack([np.tile(encode(QUESTION + FACT), (count, 1)), self.keys])
-        self.count = count
-        self.by_length = np.arange(count)
-
-    def example(self, i: int, length: int, seed: list[int]) -> Example:
-        """The fact lies whole in one segment, in place of the filler there."""
-        fact = self.facts[i]
-        ending = self.endings[i]
-        offset = int(self.offsets[i])
-        question_at = length + 1 - len(ending)
-        segment = int(self.depths[i, 0] * (length // self.size - 1))
-        room = min(self.size, question_at) - len(fact)  # in a lone segment, the question takes its share
-        fact_at = segment * self.size + int(self.depths[i, 1] * (max(room, 0) + 1))
-        fact = fact[: question_at - fact_at]
-        before = Book(self.tokens).between(offset, offset + fact_at)
-        after = Book(self.tokens).between(offset + fact_at + len(fact), offset + question_at)
-        return Example([*before, fact, *after, ending], self.keys.shape[1])
-
-    def windows(self, ids: np.ndarray, n: int) -> Windows:
-        return self.align(ids, [self.example(i, n * self.size, []) for i in ids])
-
-    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> Windows:
-        return self.windows(common.order(self.count, self.args.seed, start, count), n)
-
-
-Data = Corpus | Questions
-
-
-def build_tokenizer(args: Args) -> Any:
-    if args.tokenizer or args.model:
-        return common.pretrained_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = dict.fromkeys(["<unk>", *"".join(KEY_ALPHABETS), ".", *(FACT + QUESTION).split(), *THINGS, *LOOKS])
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
-
-
-def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
-    """The joined parts, in pieces for the tokenizer. A piece ends before a space, where tokens end too."""
-    text = ""
-    for part in parts:
-        text = text + part
-        at = 0
-        while len(text) - at > size:
-            word_end = re.search(r"\S \S", text[at + size // 2 : at + size])
-            cut = at + size // 2 + word_end.start() + 1 if word_end else at + size
-            yield text[at:cut]
-            at = cut
-        text = text[at:]
-    yield text
-
-
-def read_pieces(source: Any, tokenizer: Any, field: str) -> Iterator[str | list[int]]:
-    """Text, and what is tokens already."""
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    if common.is_documents(source):
-        for path in source:
-            yield from cut_text(common.read_blocks(path))
-            yield end
-    elif not common.holds_rows(source):
-        yield from cut_text(line + "\n" for line in common.read_lines(source))
-    else:
-        for row in common.naming_columns(source, common.read_rows(source, [field], only=[field, "input_ids"])):
-            if "input_ids" in row:
-                yield ready_tokens(row, len(tokenizer))
-                continue
-            text = row.text(field)
-            yield from cut_text([text])
-            is_line = text.find("\n") == len(text) - 1  # WikiText's records are lines, not documents
-            yield [] if is_line else end
-
-
-def ready_tokens(row: common.Row, vocabulary: int) -> list[int]:
-    ids = row["input_ids"]
-    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary for token in ids):
-        raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {vocabulary} ids")
-    return ids
-
-
-def encode_pieces(pieces: Iterator[str | list[int]], tokenizer: Any) -> Iterator[list[int]]:
-    """Many at a time, so that the tokenizer can use all cores."""
-    special = common.SpecialText(tokenizer)
-    while chunk := list(itertools.islice(pieces, 64)):
-        texts = [piece for piece in chunk if isinstance(piece, str)]
-        special.count(*texts)
-        encoded = iter(common.encode(tokenizer, texts, add_special_tokens=False))
-        yield from (next(encoded) if isinstance(piece, str) else piece for piece in chunk)
-    special.report("the text")
-
-
-def cached_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
-    pieces = encode_pieces(read_pieces(source, tokenizer, args.text_field), tokenizer)
-    content = (np.array(ids, np.int32).tobytes() for ids in pieces)
-    return common.cached_tokens([source], tokenizer, args.text_field, content, args)
-
-
-CONTEXTS = ("input", "context")
-ANSWERS = ("target", "answer")
-QUESTION_FIELDS = [*CONTEXTS, "question", *ANSWERS]
-
-
-def asks_questions(source: Any, args: Args) -> bool:
-    """By the first record. One that has a text to model is read as that."""
-    if not common.holds_rows(source):
-        return False
-    fields = [args.text_field.strip().lower(), "input_ids"]
-    row = next(common.read_rows(source, [*fields, *QUESTION_FIELDS], only=[*fields, *QUESTION_FIELDS]), None)
-    return row is not None and "question" in row and not any(field in row for field in fields)
-
-
-def encode_text(text: str, tokenizer: Any) -> np.ndarray:
-    """A part of a question's record. After a space, so that its first word has the tokens that it has in a sentence."""
-    pieces = cut_text([" " + text.strip()] if text.strip() else [])
-    rows = (common.encode(tokenizer, [piece], add_special_tokens=False)[0] for piece in pieces)
-    return np.concatenate([np.array(ids, np.int32) for ids in rows])
-
-
-def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
-    """Each record as three lengths, then its context, question and answer."""
-    special = common.SpecialText(tokenizer)
-    for row in common.naming_columns(source, common.read_rows(source, QUESTION_FIELDS, only=QUESTION_FIELDS)):
-        texts = row.text(*CONTEXTS), row.text("question"), row.text(*ANSWERS)
-        special.count(*texts)
-        context, question, answer = (encode_text(text, tokenizer) for text in texts)
-        if not len(question) or not len(answer):
-            raise UserError(f"{row.where}: the question or its answer is blank")
-        lengths = [len(context), len(question), len(answer) + 1]
-        yield np.concatenate([lengths, context, question, answer, [tokenizer.eos_token_id]]).astype(np.int32).tobytes()
-    special.report(source)
-
-
-def read_records(source: Any, tokenizer: Any, args: Args) -> list[Record]:
-    tokens = np.asarray(common.cached_tokens([source], tokenizer, "questions", encode_records(source, tokenizer), args))
-    records = []
-    at = 0
-    while at < len(tokens):
-        bounds = at + 3 + np.cumsum([0, *tokens[at : at + 3]])
-        records.append(Record(*(tokens[low:high] for low, high in itertools.pairwise(bounds))))
-        at = bounds[-1]
-    return records
-
-
-def load_books(args: Args, tokenizer: Any, ends_sentence: np.ndarray) -> dict[str, Book]:
-    """Evaluation has the last fifth of the book, or all of one that training hasn't seen."""
-    sources = common.list_splits(args.filler)
-    texts = {split: cached_tokens(source, tokenizer, args) for split, source in sources.items()}
-    first, *others = texts.values()
-    fingerprint = common.digest(first)
-    notes = common.origin(args).notes
-    if common.trains(args):
-        notes["filler"] = fingerprint
-    if others:  # a folder with splits of its own
-        parts = dict(train=first, val=others[0], test=others[-1])
-    elif notes.get("filler", fingerprint) != fingerprint:
-        parts = dict(val=first, test=first)
-    else:
-        cut = len(first) * 4 // 5
-        parts = dict(train=first[:cut], val=first[cut:], test=first[cut:])
-    if min(map(len, parts.values())) < 2:
-        raise UserError(f"--filler {args.filler} has too little text")
-    say("filler: " + ", ".join(f"{len(tokens):,} tokens for {split}" for split, tokens in parts.items()))
-    return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
-
-
-def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Data]:
-    if args.stream or args.sum_loss or args.sliding_window and not args.filler:
-        raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
-    if tokenizer.eos_token_id is None:
-        raise UserError("the tokenizer has no end token, so answers couldn't end: name another with --tokenizer")
-    records = {split: read_records(source, tokenizer, args) for split, source in sources.items()}
-    if "val" not in records and "train" in records:
-        records["train"], records["val"] = common.hold_out(records["train"], common.hold_out_seed(args))
-    words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
-    books = load_books(args, tokenizer, ends_sentence) if args.filler else {}
-    data: dict[str, Data] = {}
-    for split, kept in records.items():
-        if split != "train":
-            kept = common.first_of(split, kept, args.eval_examples)
-        lengths = [sum(map(len, record)) for record in kept]
-        if args.sliding_window and max(lengths) > min(args.curriculum) * segment_length(args):
-            raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
-        say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens, truncated 0")
-        data[split] = Questions(kept, books.get(split), ends_sentence, args)
-    return data
-
-
-def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Data]:
-    tokens = {split: cached_tokens(source, tokenizer, args) for split, source in sources.items()}
-    if "val" not in tokens and "train" in tokens:  # one piece, since scattered windows would overlap training's
-        cut = len(tokens["train"]) - min(len(tokens["train"]) // 20, 100_000)
-        tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
-    for split, text in tokens.items():
-        needed = max(args.curriculum) * segment_length(args) + 1 if split == "train" and not args.eval_only else 2
-        if len(text) < needed:
-            raise UserError(f"the {split} text of {args.data} has {len(text)} tokens and needs {needed}: add more")
-        if split != "train" and args.eval_tokens:
-            tokens[split] = text[: args.eval_tokens + 1]
-        dropped = len(text) - len(tokens[split])
-        reason = " past --eval_tokens" if dropped else ""
-        say(f"{split}: kept {len(tokens[split]):,} tokens, dropped {dropped:,}{reason}")
-    return {split: Corpus(text, args) for split, text in tokens.items()}
-
-
-def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
-    sources = common.find_splits(args) if args.data else {}
-    kinds = {asks_questions(source, args) for source in sources.values()}
-    if len(kinds) > 1:
-        raise UserError("some splits of --data and --val_data are questions and some are text: make them alike")
-    if kinds == {True}:
-        return load_questions(sources, tokenizer, args)
-    if args.filler and "filler" not in common.origin(args).inherited:
-        raise UserError("--filler needs --data with records of input, question and target")
-    if sources:
-        return load_corpus(sources, tokenizer, args)
-    if args.stream:
-        raise UserError("--stream needs --data: without it this is the pass-key demo")
-    train = PassKeys(tokenizer, 2**17, [args.seed, 0], args)
-    val = PassKeys(tokenizer, args.eval_keys, [1, 1], args)
-    needed = max(val.facts.shape[1], val.endings.shape[1])
-    if segment_length(args) < needed:
-        raise UserError(f"the pass-key task needs segments of {needed} tokens: raise --input_size")
-    return dict(train=train, val=val)
-
-
-def fingerprint(data: dict[str, Data]) -> str:
-    """Of the training and validation examples. The demo's depend on the flags alone."""
-    arrays: list[np.ndarray] = []
-    for split in (data["train"], data["val"]):
-        if isinstance(split, Corpus):
-            arrays.append(split.tokens)
-        elif not isinstance(split, PassKeys):
-            arrays += itertools.chain(*split.records, [split.book.tokens] if split.book else [])
-    return common.digest(*arrays)
-
-
-def fetch(data: Data, args: Args, step: int, device: torch.device) -> list[tuple[Tensor, Windows]]:
-    """This rank's micro-batches for an update."""
-    done = min(step - 1, args.steps - 1)
-    count = common.global_batch(args)
-    warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
-    if isinstance(data, Questions) and done < warmup:
-        # Met with all stories at once, a new model settles for naming the last place that was mentioned.
-        share = np.interp(done / warmup, [0.25, 0.8], [0.2, 1.0])
-        update = data.sample(0, (step - 1) * count, count, float(share))
-    else:
-        n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
-        if args.vary_n_segments:
-            n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
-        update = data.sample(n, (step - 1) * count, count)
-    batches = []
-    for windows in common.share(update.split(args.batch_size)):
-        tokens = data.read(windows, -args.overlap, windows.length + 1)
-        batches.append((common.to_device(tokens, device), windows))
-    return batches
 
 
 # ---- Evaluation and generation
@@ -1249,10 +792,10 @@ def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> 
     memory = kept = model.first_memory(len(windows.ids))
     loss = torch.zeros((), dtype=torch.float64, device=device)
     wrong = torch.zeros(len(windows.ids), device=device)
-    for low, high in common.progress(list(itertools.pairwise([*lows, windows.length])), "blocks"):
+    for low, high in progress(list(itertools.pairwise([*lows, windows.length])), "blocks"):
         if low == scored_from:
             kept = memory
-        tokens = common.to_device(data.read(windows, low - args.overlap, high + 1), device)
+        tokens = to_device(data.read(windows, low - args.overlap, high + 1), device)
         history = max(windows.history - low, 0)
         spans = None if windows.spans is None else windows.spans - low
         carry = use_memory and high < windows.length
@@ -1266,19 +809,22 @@ def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> 
 
 
 def answer_of(model: RMT, windows: Windows, row: int, memory: Tensor, stop: int) -> list[int]:
-    """The model's own answer to one question of a batch, going on from the memory that `read_windows` kept."""
+    """The model's own answer to one question of a batch, going on from the memory that `read_windows` kept.
+
+    The comments follow segments of 10, and an example that begins at 20 in its batch, with its question ending at 47.
+    """
     assert windows.spans is not None
     args = model.args
     example = windows.examples[row]
     begin, last_of_question, _ = windows.spans[row].tolist()
-    scored_from = windows.history // model.segment_length * model.segment_length
+    scored_from = windows.history // model.segment_length * model.segment_length  # 40, where the memory is
     reader = Reader(model)
     start = 0
     if scored_from > begin and not args.sliding_window:
-        start = scored_from - begin
+        start = scored_from - begin  # 20, among the example's own tokens
         reader.memory = memory[row : row + 1]
-        reader.tokens = common.to_device(example.tokens(start - args.overlap, start)[None], memory.device)
-    prompt = example.tokens(start, last_of_question + 1 - begin).tolist()
+        reader.tokens = to_device(example.tokens(start - args.overlap, start)[None], memory.device)
+    prompt = example.tokens(start, last_of_question + 1 - begin).tolist()  # its tokens 20 to 27
     return generate(model, prompt, min(2 * example.answer + 4, args.max_new_tokens), stop=stop, reader=reader)
 
 
@@ -1291,7 +837,7 @@ def score(
     sums = torch.zeros(2, dtype=torch.float64, device=model.memory.device)
     answers = []
     model.eval()
-    for windows in common.progress(common.share(batches), "evaluating"):
+    for windows in progress(common.share(batches), "evaluating"):
         memory, loss, wrong = read_windows(model, data, windows, use_memory)
         sums[0] += loss
         sums[1] += (wrong == 0).sum()  # greedy decoding gives the answer and its end just when no guess is wrong
@@ -1316,15 +862,6 @@ def validate(model: RMT, data: dict[str, Data]) -> tuple[dict[str, float], float
     return metrics, -metrics["val_loss"]
 
 
-def write_predictions(path: Path, data: Questions, answers: dict[int, list[int]], tokenizer: Any) -> None:
-    lines = []
-    for i, record in enumerate(data.records):
-        parts = dict(question=record.question, prediction=answers[i], gold=record.answer[:-1])
-        line = {name: tokenizer.decode(tokens).strip() for name, tokens in parts.items()}
-        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
-    common.write(path, "".join(lines))
-
-
 def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str, float]:
     """Each split at each length, with the memory and with the memory reset at every segment."""
     args = model.args
@@ -1334,13 +871,13 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
         is_users = type(source) is Questions
         more_lengths = args.eval_lengths if split == "val" or is_users else None
         if is_users and more_lengths and not args.filler:
-            say("warning: --eval_lengths does nothing without --filler: each record has its own length")
+            warn("--eval_lengths does nothing without --filler: each record has its own length")
             more_lengths = None
         for n in sorted({args.max_n_segments, *(more_lengths or [])}):
             is_main = n == args.max_n_segments
             carried, answers = score(model, source, n, stop=tokenizer.eos_token_id if is_users and is_main else None)
             if answers and isinstance(source, Questions):
-                write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
+                corpus.write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
             reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
             suffix = "" if is_main else f"_at_{n}"
             results |= {f"{split}_{name}{suffix}": value for name, value in carried.items()}
@@ -1434,17 +971,17 @@ def generate(
 
 
 def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
-    text = "\n".join(common.read_lines(args.generate))
+    text = "\n".join(read_lines(args.generate))
     if not text.strip():
         raise UserError(f"--generate {args.generate} is empty: write a text in it")
     if args.question:
-        prompt = np.concatenate([encode_text(part, tokenizer) for part in (text, args.question)]).tolist()
+        prompt = np.concatenate([corpus.encode_text(part, tokenizer) for part in (text, args.question)]).tolist()
     else:
-        prompt = [token for piece in encode_pieces(cut_text([text]), tokenizer) for token in piece]
+        prompt = [token for piece in corpus.encode_pieces(corpus.cut_text([text]), tokenizer) for token in piece]
     if common.rank() == 0:
         reader = Reader(model)
-        *blocks, rest = common.chunks(prompt, 100 * model.segment_length)
-        for block in common.progress(blocks, "reading"):
+        *blocks, rest = chunks(prompt, 100 * model.segment_length)
+        for block in progress(blocks, "reading"):
             reader.read(torch.tensor([block], device=model.memory.device))
         new = generate(
             model, [*rest], args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id, reader
@@ -1474,13 +1011,13 @@ def load(
     """
     saved = common.read_checkpoint(path, __file__)
     args = build_parser().reopen(saved, path, model, dtype="fp32", trust_remote_code=trust_remote_code)
-    tokenizer = build_tokenizer(args)
+    tokenizer = corpus.build_tokenizer(args)
     rmt = build_model(args, tokenizer, saved["extra"])
     common.restore(rmt, saved)
     return rmt.to(device).eval(), tokenizer
 
 
-def export(model: RMT, tokenizer: Any, run: common.Run) -> None:
+def export(model: RMT, tokenizer: Any, run: Run) -> None:
     """A stock backbone with LoRA merged into it, and beside it the memory's weights and any adapters."""
     for name, module in list(model.lm.named_modules()):
         if hasattr(module, "lora_A"):
@@ -1498,121 +1035,208 @@ def export(model: RMT, tokenizer: Any, run: common.Run) -> None:
             with run.export() as folder:
                 model.lm.save_pretrained(folder, state_dict=stock)
                 tokenizer.save_pretrained(folder)
-                common.write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
-                flags = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None)
-                common.make_portable(run, folder, ours, "lm.", **flags)
+                write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
+                changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None)
+                make_portable(run, folder, ours, "lm.", **changed)
 
 
-# ---- Training
+# ---- Flags
+
+DEMO = dict(input_size=20, num_mem_tokens=3, curriculum=[2, 3, 4, 6, 10, 20], steps=720, batch_size=32, lr=6e-3)
+DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_every=0)
+DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
+PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
+# The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
+TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
+TINY |= dict(steps=2800, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
+TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
+TINY |= dict(batch_size=32, weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
+TINY_ASSOCIATIVE = TINY | dict(memory_noise=12.0)
+OPTIMIZERS = ["adamw", "adafactor", "muon"]
+MEMORIES = ["paper", "gated", "associative"]
+PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
+PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
+PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --reconstruction_loss_coef".split()
+PLUMBING += "--retain_graph --use_truncated_backward --scale_parameter --relative_step --warmup_init".split()
 
 
-def build_optimizer(weights: Any, args: Args) -> torch.optim.Optimizer:
-    """`weights` is a list of parameters, or of groups of them."""
-    if args.optimizer == "adafactor":
-        from transformers import Adafactor
-
-        return Adafactor(weights, args.lr, weight_decay=args.weight_decay, scale_parameter=False, relative_step=False)
-    if args.optimizer == "muon":
-        return common.Muon(weights, args.lr, betas=(0.9, 0.99), weight_decay=args.weight_decay)
-    return torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-
-
-def memory_noise(args: Args, step: int) -> float:
-    """First learn, then harden."""
-    warmup = int(args.story_warmup * args.steps)
-    done = (step - warmup) / max(args.steps - warmup, 1)
-    return args.memory_noise * float(np.interp(done, [0.2, 0.6], [0, 1]))
-
-
-def weight_groups(model: RMT, weights: list[nn.Parameter]) -> list[dict[str, Any]]:
-    """The memory's weights may have a rate of their own, and Muon takes the matrices inside the layers."""
-    args = model.args
-    groups: list[dict[str, Any]] = []
-    taken: set[nn.Parameter] = set()
-    if args.memory_lr_scale != 1 and len(model.memory):
-        groups.append(dict(params=model.memory_weights(), scale=args.memory_lr_scale))
-        taken |= set(model.memory_weights())
-    if args.optimizer == "muon":
-        matrices = common.layer_matrices([*decoder_layers(model.lm), *model.associations])
-        groups.append(dict(params=[w for w in matrices if len(w) > 1 and w not in taken], muon=True))
-        taken |= set(groups[-1]["params"])
-    groups.append(dict(params=[weight for weight in weights if weight not in taken]))
-    return [group for group in groups if group["params"]]
+# The names that our flags have in the reference code, run_finetuning_lm_rmt.py.
+SPELLINGS = dict(
+    model="--from_pretrained",
+    data="--task_name",
+    k2="--bptt_depth",
+    steps="--iters",
+    grad_accum="--gradient_accumulation_steps",
+    schedule="--lr_scheduler",
+    warmup="--num_warmup_steps",
+    max_grad_norm="--clip_grad_norm",
+    out="--model_path",
+    log_every="--log_interval",
+    eval_every="--valid_interval",
+    save_every="--save_interval",
+    patience="--early_stopping_patience",
+    init_from="--model_cpt --backbone_cpt",
+    eval_only="--validate_only",
+)
 
 
-@common.entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
-    args = parse_args(argv)
-    device = common.setup(args)
-    run = common.Run(args, __file__)
-    scaler = common.precision(args, device)
-    tokenizer = build_tokenizer(args)
-    data = {} if args.generate or args.export else load_data(args, tokenizer)
-    model = build_model(args, tokenizer, run.extra).to(device)
-    run.restore(model)
-    if args.generate:
-        generate_file(model, tokenizer, args)
+def build_parser() -> flags.Parser:
+    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
+    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+    # fmt: off
+    flag = parser.section("model")
+    flag.base("--model", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
+    flag.base("--model_cfg", type=place, help="a config to start from at random, or tiny, the built-in one")
+    flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag("--memory", choices=MEMORIES, default="gated", was="paper", help="how a segment's memory reaches the next")
+    flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
+    flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
+    flag("--overlap", type=WHOLE, default=0, help="tokens of the segment before that each one reads again")
+    flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
+    flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
+    flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
+    flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
+    flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
+    flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
+    flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
+    flag("--lora_attn_alpha", type=REAL, default=32, help="LoRA's scale, times its rank")
+    flag.fixed("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
+    flag("--use_adapter", **SWITCH, help="put an adapter beside each feed-forward block")
+    flag("--adapter_bottleneck_dim", type=COUNT, default=512, help="the adapters' inner width")
+    flag.fixed("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
+    flag("--adapter_scale", type=REAL, default=4.0, help="multiplies the adapters' output")
+    flag = parser.section("data")
+    flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
+    flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
+    flag.free("--filler", type=place, metavar="BOOK", help="hide the sentences of each question's record in this text")
+    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
+    flag.fixed("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
+    flag.fixed("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
+    flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
+    flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
+    flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
+    flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
+    flag = parser.section("training")
+    flag.fixed("--k2", type=flags.number(int, -1), default=-1, help="segments with a gradient, or -1")
+    flag.free("--recompute", **BOOL, help="rerun segments in the backward pass; left out, above 8")
+    flag.fixed("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
+    flag.free("--steps", type=COUNT, default=1000, help="optimizer updates")
+    flag.free("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
+    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="muon suits a random start")
+    flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
+    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 100 if it is gated")
+    flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
+    flag.fixed("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+    flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
+    flag.fixed("--clip_grad_value", type=REAL, default=0.0, help="clip each element instead; 0 doesn't")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", default="out/rmt_lm", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
+    flag.free("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
+    flag.free("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
+    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
+    flag.fixed("--init_from", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
+    flag.fixed("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
+    flag.fixed("--eval_keys", type=COUNT, default=200, help="pass keys to score")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many questions at the start of each split")
+    flag.free("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
+    flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
+    flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
+    flag.once("--generate", metavar="FILE", help="continue the text in this file")
+    flag.once("--question", help="answer this about that file")
+    flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
+    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
+    flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    # fmt: on
+    parser.epilog = f"--model_cfg tiny has these defaults instead:\n{flags.as_flags(TINY)}"
+    parser.preset = tiny_defaults
+    parser.ignore(PLUMBING)
+    parser.refuse("--working_dir", "change to that folder first", unless=".")
+    return parser
+
+
+def tiny_defaults(args: Args) -> dict[str, Any]:
+    if args.model_cfg != "tiny":
         return {}
-    if args.export:
-        export(model, tokenizer, run)
-        return {}
-    if args.eval_only:
-        return run.report(final_results(model, tokenizer, data))
+    return TINY_ASSOCIATIVE if args.memory == "associative" else TINY
 
-    if not args.model:
-        run.also_save |= common.named_weights(model).keys() - {"memory"}  # frozen random weights are nowhere else
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    if not weights:
-        raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
-    optimizer = build_optimizer(weight_groups(model, weights), args)
-    run.start(model, optimizer, scaler, fingerprint(data))
-    ddp = common.distribute(model, args)
 
-    batches = fetch(data["train"], args, run.step + 1, device)
-    for step in run.steps():
-        lr = common.learning_rate(args, step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("scale", 1)
-        noise = memory_noise(args, step)
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO)
+    settle_model_flags(args, typed)
+    settle_lengths(args, typed)
+    return args
 
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
-        ddp.train()
-        (scored,) = common.total(sum(windows.scored for _, windows in batches))
-        loss = torch.zeros((), device=device)
-        for micro, (tokens, windows) in enumerate(batches):
-            common.seed_dropout(args, step, micro)
-            with common.sync_gradients(ddp, micro == len(batches) - 1):
-                with common.autocast(args, device):
-                    part = ddp(tokens, windows.history, noise=noise, spans=windows.spans)[1] / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += part.detach()
-        batches = fetch(data["train"], args, step + 1, device)  # while the device works
 
-        scaler.unscale_(optimizer)
-        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        if args.clip_grad_value:
-            nn.utils.clip_grad_value_(weights, args.clip_grad_value)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
-        if finite:
-            scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        run.count(common.global_batch(args) * windows.length, finite)
+def is_associative(args: Args) -> bool:
+    return args.memory == "associative" and args.num_mem_tokens > 0
 
-        if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, segments=math.ceil(windows.length / model.segment_length))
-        if run.due(args.eval_every):
-            run.log_validation(*validate(model, data))
-        stop = common.interrupted()
-        if run.save_due() or stop:
-            run.save()
-        if stop:
-            return run.stopped()
 
-    run.restore_best()
-    return run.report(final_results(model, tokenizer, data))
+def settle_model_flags(args: Args, typed: set[str]) -> None:
+    given = typed | origin(args).inherited
 
+    if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
+        args.data = f"Salesforce/wikitext:{args.data}"
+    if args.data and not (args.model or args.model_cfg or args.init_from) and trains(args):
+        args.model = "openai-community/gpt2"
+    if args.data and args.model_cfg and not (args.model or args.tokenizer):
+        raise UserError("--model_cfg needs --tokenizer")
+    if "clip_grad_value" in typed and "max_grad_norm" not in given:
+        args.max_grad_norm = 0.0
+    if args.sliding_window:
+        if args.stream or "num_mem_tokens" in typed and args.num_mem_tokens:
+            raise UserError("--sliding_window has no memory: leave out --num_mem_tokens and --stream")
+        if "k2" in typed:
+            warn("--k2 does nothing under --sliding_window, which reads a window in one pass")
+        args.num_mem_tokens = args.overlap = 0
+    if args.k2 == 0:
+        raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
+    if is_associative(args) and args.compile:
+        raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
+    if args.memory_lr_scale is None:
+        args.memory_lr_scale = 100.0 if args.memory == "gated" else 1.0
+    if args.question and not args.generate:
+        raise UserError("--question needs the text that it is about: name the file with --generate")
+
+
+def settle_lengths(args: Args, typed: set[str]) -> None:
+    given = typed | origin(args).inherited
+    if segment_length(args) < 1:
+        raise UserError(f"--input_size {args.input_size} leaves no room for text beside the memory and --overlap")
+    if "input_seq_len" in typed:
+        n = math.ceil(args.input_seq_len / segment_length(args))
+        if "max_n_segments" in typed and n != args.max_n_segments:
+            raise UserError(f"--input_seq_len makes {n} segments, not --max_n_segments {args.max_n_segments}: give one")
+        args.max_n_segments = n
+        args.input_seq_len = None
+    stages = [n for word in args.curriculum or [] for n in str(word).split(",") if n]
+    if not all(n.isdecimal() and int(n) for n in stages):
+        raise UserError("--curriculum takes segment counts of at least 1, such as 2 4 8")
+    args.curriculum = [int(n) for n in stages]
+    args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
+    if "curriculum" not in (given if trains(args) else typed):  # the demo's stages give way to a typed length
+        args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
+    if args.recompute is None:
+        args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8
+
+
+if not TYPE_CHECKING:  # so that mypy still sees typos
+    __getattr__ = released.forwarder("rmt_lm", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

@@ -9,147 +9,46 @@ pairs, the pairs are made by T5's span corruption. Hao, Liu and Mou, arXiv 2210.
     torchrun seq2seq_pretrain.py --out out/de-en --generate news.de > news.en
 """
 
+from __future__ import annotations
+
 import functools
-import glob
 import importlib.util
-import itertools
 import json
 import math
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
+    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
+
+
 import common
-from common import COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, place, say
-
-# ---- Flags
-
-# The defaults of the built-in sizes, which start from nothing.
-SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
-SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3500, length_penalty=1.3)
-DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
-DEMO |= dict(optim="muon", average=0.1)
-# Encoder layers, decoder layers, width, feed-forward width.
-SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
-PLUMBING = "--criterion --num-workers --world-size".split()
-RATIO = common.number(float, 1, math.inf)
-
-
-def build_parser() -> common.Parser:
-    """Add a flag with plain `flag(...)`. common.Section says what .base, .fixed, .free and .once change."""
-    parser = common.Parser(__file__, __doc__)
-    # fmt: off
-    flag = parser.section("model")
-    flag.base("--model", "-mn", "--model-name", type=place, help="Hub id or folder; left out, a random start")
-    flag.base("--config", "-cn", "--config-name", type=place, help="the architecture, in place of --size")
-    flag.base("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
-    flag.base("--tokenizer", "-tn", "--tokenizer-name", type=place, help="left out, the model's, or a new BPE")
-    flag.base("--vocab_size", type=common.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag.fixed("--dropout", type=SHARE, help="replaces the config's main dropout rate")
-    flag = parser.section("data")
-    flag.free("--data", "-d", type=place, help="folder of splits, file or Hub id; left out, the demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag.fixed("--suffixes", "-s", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
-    flag.fixed("--languages", nargs="*", was=[], help="a multilingual model's two codes; left out, --suffixes")
-    flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
-    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag.fixed("--max_length", "--max-length", type=common.number(int, 8), default=512, help="each side is shorter")
-    flag.fixed("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
-    flag.fixed("--length_ratio", "--length-ratio", type=RATIO, help="drop pairs more lopsided than this")
-    flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
-    flag.fixed("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
-    flag = parser.section("training")
-    flag.fixed("--label_smoothing", "--label-smoothing", type=SHARE, default=0.1, help="in training only")
-    flag.fixed("--temperature", type=common.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
-    flag.free("--steps", "--num-training-steps", type=COUNT, default=4000, help="optimizer updates")
-    flag.fixed("--max_tokens", "--max-tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
-    flag.free("--grad_accum", "--iter-per-update", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
-    flag.fixed("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
-    flag.fixed("--lr", "-lr", "--learning-rate", type=REAL, help="peak learning rate; left out, it suits the model")
-    flag.fixed("--schedule", "--scheduler", choices=common.SCHEDULES, default="linear", help="after warm-up")
-    flag.fixed("--warmup", "--num-warmup-steps", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag.fixed("--weight_decay", "--weight-decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", "--max-norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", "--save-dir", default="out/seq2seq_pretrain", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--fp32", **SWITCH, help="the same as --dtype fp32")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", "--update-per-log", type=WHOLE, default=100, help="in updates; 0 is only at the end")
-    flag.free("--eval_every", type=WHOLE, default=1000, help="likewise")
-    flag.free("--save_every", "--update-per-save", type=WHOLE, default=1000, help="likewise")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.fixed("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
-    flag.fixed("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
-    flag.free("--patience", type=WHOLE, default=0, help="evaluations with no gain; 0: any")
-    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
-    flag.once("--generate", metavar="FILE", help="translate each line of this file")
-    flag.free("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
-    flag.free("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
-    flag.free("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
-    flag.free("--do_sample", **SWITCH, help="sample in place of beam search")
-    flag.free("--sample_temperature", type=common.number(float, 1e-6), default=1.0, help="divides sampled logits")
-    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
-    # fmt: on
-    parser.epilog = (
-        f"Without --model or --config, a run on --data has these defaults instead:\n{common.as_flags(SCRATCH)}"
-    )
-    parser.preset = lambda args: {} if args.model or args.config else SCRATCH
-    parser.ignore(PLUMBING)
-    return parser
-
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: dict(steps=100) if args.model else DEMO)
-
-    if vars(args).pop("fp32"):
-        args.dtype = "fp32"
-    if args.length_ratio == math.inf:
-        args.length_ratio = None
-    if args.lr is None:
-        args.lr = usual_rate(args)
-    if "temperature" in typed and args.generate:
-        say("warning: --temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
-    if args.languages and len(args.languages) != 2:
-        raise UserError("--languages takes the source's code and the target's")
-    if args.best_by == "bleu" and common.trains(args) and not (args.bleu_examples and has_sacrebleu()):
-        raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
-    if not 0 < args.noise_density <= 0.5:
-        raise UserError("--noise_density should be above 0 and at most 0.5")
-    if args.do_sample and "num_beams" not in typed:
-        args.num_beams = 1
-    return args
-
-
-def usual_rate(args: Args) -> float:
-    if args.model:
-        return 1e-4
-    if args.config:
-        return 7e-4
-    width = SIZES[args.size][2]
-    return (1.1 if args.optim == "muon" else 0.25) / width
-
-
-def has_sacrebleu() -> bool:
-    return importlib.util.find_spec("sacrebleu") is not None
-
+from common import Args, UserError, say, warn
+from nanokit import flags, released, speed
+from nanokit.console import entry_point, interrupted, progress
+from nanokit.exports import make_portable, write_readme
+from nanokit.flags import COUNT, REAL, SHARE, SWITCH, WHOLE
+from nanokit.models import advice_on, pretrained
+from nanokit.muon import Muon, layer_matrices
+from nanokit.origin import trains
+from nanokit.paths import digest, place
+from nanokit.prepare import vocabulary
+from nanokit.prepare.parallel import find_sources, read_texts
+from nanokit.prepare.vocabulary import SENTINELS
+from nanokit.read import splits
+from nanokit.read.splits import hold_out_seed
+from nanokit.read.text import read_lines
+from nanokit.read.tokens import clip
+from nanokit.run import Run
+from nanokit.score.texts import bleu_for, has_sacrebleu, text_scores
+from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
 
@@ -182,14 +81,13 @@ class Seq2Seq(nn.Module):
         if self.args.temperature != 1:
             logits = logits * self.args.temperature  # times, not divided by, as in Hao et al.'s code
         smoothing = self.args.label_smoothing if self.training else 0.0
-        # A faster F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum").
-        return SmoothedCrossEntropy.apply(logits, batch.targets, smoothing)
+        return cross_entropy(logits, batch.targets, label_smoothing=smoothing, reduction="sum")
 
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-        pad = self.lm.config.pad_token_id
+        padding = self.lm.config.pad_token_id
         sources, targets = zip(*pairs, strict=True)
-        source, mask = common.pad(sources, pad)  # (B, S)
-        target, real = common.pad(targets, pad)  # (B, T)
+        source, mask = pad(sources, padding)  # (B, S)
+        target, real = pad(targets, padding)  # (B, T)
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
         # Pad tokens must stay at the end: the built-in model is an M2M100, which gives them no position.
@@ -200,7 +98,7 @@ class Seq2Seq(nn.Module):
         scored = np.flatnonzero(real)  # (N,)
         arrays = source, mask, shifted, scored, target[real]
         device = self.lm.device
-        return Batch(*(common.to_device(array, device) for array in arrays))
+        return Batch(*(to_device(array, device) for array in arrays))
 
 
 class TokenBatches:
@@ -244,7 +142,7 @@ class TokenBatches:
     def __getitem__(self, position: int) -> np.ndarray:
         """The members of the batch at this place in an endless run of shuffled epochs."""
         epoch = position // len(self)
-        (i,) = common.order(len(self), self.seed, position, 1)
+        (i,) = order(len(self), self.seed, position, 1)
         first = self.ends[i]
         end = self.ends[i + 1]
         return self.sorted(epoch)[first:end]
@@ -309,7 +207,110 @@ class Average:
             weight.data = data
 
 
-# ---- Speed tricks, and building the model. A first reading can skip these.
+# ---- Training
+
+
+@entry_point()
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    """Returns the scores, or nothing if the command scored nothing."""
+    args = parse_args(argv)
+    device = common.setup(args)
+    run = Run(args, __file__)
+    config = build_config(args, run.extra)
+    scaler = common.precision(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
+    tokenizer = vocabulary.build_tokenizer(args, run.extra)
+    data = {} if args.generate or args.export else load_data(args, tokenizer)
+    model = build_model(args, config, tokenizer, run.extra).to(device)
+    run.restore(model)
+    if args.generate:
+        generate_file(model, tokenizer, args)
+        return {}
+    if args.export:
+        export(model, tokenizer, run)
+        return {}
+    if args.eval_only:
+        return run.report(final_results(model, tokenizer, data))
+
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = build_optimizer(model.lm, weights, args)
+    average = Average(weights, args.average)
+    fingerprint = digest(data["train"].tokens, data["val"].tokens)
+    run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
+    drops_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
+    speed.use_faster_dropout(model)
+    if args.compile:
+        speed.compile_layers(model)
+    ddp = common.data_parallel(model, find_unused_parameters=drops_layers)
+
+    batches = fetch(model, data["train"], args, run.step + 1)
+    for step in run.steps():
+        lr = learning_rate(args, step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
+        ddp.train()
+        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
+        loss = torch.zeros((), device=device)
+        for micro, batch in enumerate(batches):
+            seed_dropout(args, step, micro)
+            with common.sync_gradients(ddp, micro == len(batches) - 1):
+                with common.autocast(args, device):
+                    part = ddp(batch) / scored
+                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+            loss += part.detach()
+        batches = fetch(model, data["train"], args, step + 1)  # while the device works
+
+        scaler.unscale_(optimizer)
+        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
+        if finite:
+            scaler.step(optimizer)
+            average.update(step)
+        scaler.update()
+        optimizer.zero_grad()
+        run.count(scored, finite)
+
+        if run.due(args.log_every):
+            run.log_training(loss, lr, grad_norm, epoch=step * global_batch(args) / len(data["train"].batches))
+        if run.due(args.eval_every):
+            with average.in_place_of_weights():  # so best.pt has the average too
+                run.log_validation(*validate(model, data, tokenizer))
+        stop = interrupted()
+        if run.save_due() or stop:
+            run.save()
+        if stop:
+            return run.stopped()
+
+    run.restore_best()
+    results = run.report(final_results(model, tokenizer, data))
+    export(model, tokenizer, run)
+    return results
+
+
+def build_optimizer(lm: Any, weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    """Muon takes the matrices inside the layers. Embeddings, biases and norms are Adam's."""
+    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay)
+    if args.optim == "adam":
+        return torch.optim.AdamW(weights, **settings, fused=True)
+    matrices = layer_matrices(module for module in lm.modules() if isinstance(module, nn.ModuleList))
+    taken = dict.fromkeys(matrices)  # lists inside lists name some twice
+    rest = [weight for weight in weights if weight not in taken]
+    return Muon([dict(params=list(taken), muon=True), dict(params=rest)], **settings)
+
+
+def fetch(model: Seq2Seq, data: Pairs, args: Args, step: int) -> list[Batch]:
+    """This rank's micro-batches for an update."""
+    positions = range((step - 1) * global_batch(args), step * global_batch(args))
+    return [make_batch(model, data, position) for position in common.share(positions)]
+
+
+def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
+    rng = np.random.default_rng([model.args.seed, position, 2])
+    return model.collate([data.get(i, rng) for i in data.batches[position]])
+
+
+# ---- Speed tricks, and building the model
 
 # What a pretrained model's generation config may ask for, which suits its own task and not a new one.
 DECODING_HABITS = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size repetition_penalty"
@@ -327,23 +328,31 @@ def head_at(lm: Any, scored: Tensor) -> Iterator[None]:
         yield
 
 
+def cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0, **options: Any) -> Tensor:
+    """F.cross_entropy, which is faster here for a plain sum."""
+    if options == dict(reduction="sum"):
+        return SmoothedCrossEntropy.apply(logits, targets, label_smoothing)
+    return F.cross_entropy(logits, targets, label_smoothing=label_smoothing, **options)
+
+
 class SmoothedCrossEntropy(torch.autograd.Function):
     """F.cross_entropy with label_smoothing and reduction="sum", in half as many passes over the (N, V) logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         log_probs = logits.log_softmax(-1)
-        ctx.kept = log_probs, targets, smoothing
+        ctx.save_for_backward(log_probs, targets)
+        ctx.smoothing = smoothing
         loss = (1 - smoothing) * F.nll_loss(log_probs, targets, reduction="sum")
         return loss - smoothing * log_probs.mean(-1).sum() if smoothing else loss
 
     @staticmethod
     def backward(ctx: Any, scale: Any) -> Any:
-        """The gradient is the probabilities less the smoothed targets, and takes the place of `log_probs`."""
-        log_probs, targets, smoothing = ctx.kept
-        del ctx.kept
+        """The gradient is the probabilities less the smoothed targets."""
+        log_probs, targets = ctx.saved_tensors
+        smoothing = ctx.smoothing
         N, V = log_probs.shape
-        gradient = log_probs.exp_()
+        gradient = log_probs.exp()
         gradient.scatter_add_(1, targets[:, None], gradient.new_full((N, 1), smoothing - 1))
         return torch.addcmul(-scale * smoothing / V, gradient, scale, out=gradient), None, None
 
@@ -356,7 +365,7 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
         config = AutoConfig.for_model(**json.loads(extra["config"]))
     elif args.config or args.model:
         name = args.config or args.model
-        with common.blame(f"can't load {name} {common.advice_on(name)}"):
+        with common.blame(f"can't load {name} {advice_on(name)}"):
             config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
         if not config.is_encoder_decoder:
             raise UserError(f"{name} is a {config.model_type}, not an encoder-decoder: try google-t5/t5-small")
@@ -394,7 +403,7 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         config.decoder_start_token_id = config.pad_token_id
     if args.model:
-        lm = common.pretrained(AutoModelForSeq2SeqLM, args.model, args, config=config)
+        lm = pretrained(AutoModelForSeq2SeqLM, args.model, args, config=config)
     else:
         lm = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
@@ -410,7 +419,7 @@ def decoder_start(lm: Any, tokenizer: Any) -> int:
     """As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS."""
     if not hasattr(lm, "prepare_decoder_input_ids_from_labels"):
         return lm.config.decoder_start_token_id
-    labels = torch.tensor(encode_targets(tokenizer, [("a", "a")]))
+    labels = torch.tensor(vocabulary.encode_targets(tokenizer, [("a", "a")]))
     return int(lm.prepare_decoder_input_ids_from_labels(labels=labels)[0, 0])
 
 
@@ -428,231 +437,13 @@ def set_decoding(lm: Any, tokenizer: Any, args: Args) -> None:
         max_new_tokens=length_cap(args.max_length, lm.config, args),
         max_length=None,
     )
-    if is_multilingual(tokenizer, args):
-        first = encode_targets(tokenizer, [("a", "a")])[0][0]
-        if first == language_tokens(tokenizer)[tokenizer.tgt_lang]:
+    if vocabulary.is_multilingual(tokenizer, args):
+        first = vocabulary.encode_targets(tokenizer, [("a", "a")])[0][0]
+        if first == vocabulary.language_tokens(tokenizer)[tokenizer.tgt_lang]:
             settings.forced_bos_token_id = first
 
 
 # ---- Data
-
-SPECIALS = dict(bos_token="<s>", pad_token="<pad>", eos_token="</s>", unk_token="<unk>")  # CTranslate2 needs this order
-SENTINELS = [f"<extra_id_{i}>" for i in range(100)]
-LANGUAGE_CODE = r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"  # NLLB's and mBART's
-COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]  # tried without --suffixes
-GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
-ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
-
-
-def demo_splits() -> dict[str, Any]:
-    """Numbers in words. German says the units before the tens, so the model must reorder."""
-
-    def spell(hundreds: int, tens: int, units: int) -> tuple[str, str]:
-        german = f"{GERMAN[hundreds]} hundert {GERMAN[units]} und {GERMAN[9 + tens]}".replace("eins ", "ein ")
-        return german, f"{ENGLISH[hundreds]} hundred {ENGLISH[9 + tens]}-{ENGLISH[units]}"
-
-    groups = [spell(*digits) for digits in itertools.product(range(9), range(6), range(9))]
-    picks = [divmod(pick, len(groups)) for pick in np.random.default_rng(0).permutation(len(groups) ** 2)[:20_200]]
-    parts = [(*groups[i], *groups[j]) for i, j in picks]
-    rows = [dict(source=f"{a} tausend {c}", target=f"{b} thousand {d}") for a, b, c, d in parts]
-    return dict(train=rows[200:], val=rows[:200])
-
-
-def other_side(file: Path, suffix: str) -> Path:
-    """train.de.gz has train.en or train.en.gz beside it."""
-    stem = re.sub(r"\.[^.]+" + common.PACKED, "", file.name, count=1)
-    pattern = re.escape(f"{stem}.{suffix}") + common.PACKED
-    found = [path for path in file.parent.glob(glob.escape(stem) + ".*") if re.match(pattern, path.name, re.I)]
-    if not found:
-        raise UserError(f"{file} has only one side: add {stem}.{suffix}, or remove it")
-    return min(found)
-
-
-def list_sources(data: str, suffixes: list[str]) -> dict[str, Any]:
-    """Each split as a tuple: two line-aligned sides, or one source of rows or plain text."""
-
-    def side_of(file: Path) -> str | None:
-        return next((s for s in suffixes if re.search(re.escape(f".{s}") + common.PACKED, file.name, re.I)), None)
-
-    def both_sides(files: Iterable[Path]) -> tuple[Any, ...]:
-        sources = common.as_source({other_side(file, suffixes[0]) for file in files})
-        targets = [other_side(file, suffixes[1]) for file in common.files_of(sources)]
-        return sources, common.Shards(targets) if len(targets) > 1 else targets[0]
-
-    if Path(data).is_dir() and suffixes and any(map(side_of, Path(data).rglob("*"))):
-        source, target = (common.list_splits(data, f".{suffix}") for suffix in suffixes)
-        lone = {"train", "val"} & (source.keys() ^ target.keys())
-        if lone:
-            raise UserError(f"{data} has only one side of the {lone.pop()} split: add the other, or remove it")
-        lone_test = {"test"} & (source.keys() ^ target.keys())
-        if lone_test:
-            say(f"warning: {data}: left out the {lone_test.pop()} split, which has only one side")
-        files = {s: [*common.files_of(source[s]), *common.files_of(target[s])] for s in source if s in target}
-        return {split: both_sides(files[split]) for split in files}
-    splits = common.list_splits(data)
-    named = common.files_of(splits.get("train"))
-    if named and all(map(side_of, named)):
-        return dict(train=both_sides(named))
-    return {split: (source,) for split, source in splits.items()}
-
-
-def find_sources(args: Args) -> dict[str, Any]:
-    if not args.data:
-        return {split: (rows,) for split, rows in demo_splits().items()}
-    return common.find_splits(args, look=lambda data: list_sources(data, args.suffixes or []))
-
-
-def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
-    """Yields (source, target), or (piece,) of plain text."""
-    if len(source) == 2:
-        for files in zip(*map(common.files_of, source), strict=True):
-            yield from aligned_lines(*files)
-    elif args.suffixes or common.holds_rows(source[0]):
-        yield from record_texts(source[0], [name.lower() for name in args.suffixes or []])
-    else:
-        for line in common.read_lines(source[0]):
-            yield from pieces(line)
-
-
-def aligned_lines(*files: Path) -> Iterator[tuple[str, str]]:
-    for left, right in itertools.zip_longest(*map(common.read_lines, files)):
-        if left is not None and right is not None:
-            yield left.strip(), right.strip()
-        elif (left or right or "").strip():  # blank last lines harm nothing
-            counts = " but ".join(f"{file} has {sum(1 for _ in common.read_lines(file))} lines" for file in files)
-            raise UserError(f"{counts}: line n of one must translate line n of the other")
-
-
-def record_texts(source: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
-    """With no `names`, the first record chooses among COLUMNS."""
-    columns = names or [*itertools.chain(*COLUMNS)]
-    for row in common.naming_columns(source, common.read_rows(source, columns, only=[*columns, "translation"])):
-        if isinstance(row.get("translation"), dict):
-            row = common.Row(row["translation"], row.where)
-        names = names or next((list(names) for names in COLUMNS if set(names) <= row.keys()), [])
-        if not names:
-            raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
-        texts = tuple(row.text(name).strip() for name in names)
-        yield from pieces(texts[0]) if len(texts) == 1 else [texts]
-
-
-def pieces(text: str) -> Iterator[tuple[str]]:
-    """A long line goes to the tokenizer in parts, cut at spaces."""
-    return ((part[0].strip(),) for part in re.finditer(r"\S.{0,1999}(?=\s|$)|\S{1,2000}", text, re.S))
-
-
-cached = common.cached
-
-
-def train_bpe(source: tuple[Any, ...], args: Args) -> Iterator[bytes]:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-
-    bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    bpe.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
-    specials = [*SPECIALS.values(), *SENTINELS]
-    bpe.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", specials.index("</s>"))])
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=args.vocab_size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
-    )
-    texts = itertools.chain.from_iterable(read_texts(source, args))
-    bpe.train_from_iterator((common.clip(text, args.max_length) for text in texts), trainer)
-    yield bpe.to_str().encode()
-
-
-def is_multilingual(tokenizer: Any, args: Args) -> bool:
-    return hasattr(tokenizer, "set_tgt_lang_special_tokens") and args.languages != []
-
-
-def language_tokens(tokenizer: Any) -> dict[str, int]:
-    if hasattr(tokenizer, "lang_token_to_id"):  # M2M100
-        return tokenizer.lang_code_to_id
-    return {token: i for token, i in tokenizer.get_vocab().items() if re.fullmatch(LANGUAGE_CODE, token)}
-
-
-def set_languages(tokenizer: Any, args: Args) -> None:
-    """NLLB, M2M100 and mBART mark each side with its language, and take both for English unless told."""
-    codes = sorted(language_tokens(tokenizer))
-    names = args.languages or args.suffixes or [tokenizer.src_lang, tokenizer.tgt_lang]
-    found = [[code for code in codes if name in (code, code.split("_")[0])] for name in names]  # de is de_DE
-    if any(len(matches) != 1 for matches in found):
-        advice = f"name them with --languages SRC TGT, among {common.listing(codes, 12)}"
-        raise UserError(f"{args.tokenizer or args.model} needs the code of each side's language: {advice}")
-    (tokenizer.src_lang,), (tokenizer.tgt_lang,) = found
-    tokenizer.init_kwargs |= dict(src_lang=tokenizer.src_lang, tgt_lang=tokenizer.tgt_lang)  # for the export
-    say(f"translating from {tokenizer.src_lang} to {tokenizer.tgt_lang}")
-
-
-def load_tokenizer(name: str, args: Args) -> Any:
-    from transformers import AutoConfig
-
-    try:
-        return common.pretrained_tokenizer(name, args, split_special_tokens=True)
-    except UserError:
-        if not importlib.util.find_spec("sentencepiece"):
-            with common.blame(f"can't load the tokenizer of {name} {common.advice_on(name)}"):
-                family = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code).model_type
-            if family in ("marian", "m2m_100"):
-                raise UserError(f"the tokenizer of {name} needs `pip install sentencepiece`") from None
-        raise
-
-
-def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
-    from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
-
-    if args.tokenizer or args.model:
-        tokenizer = load_tokenizer(args.tokenizer or args.model, args)
-        if tokenizer.eos_token_id is None:
-            raise UserError(f"the tokenizer of {args.tokenizer or args.model} has no end token: name another")
-        if is_multilingual(tokenizer, args):
-            set_languages(tokenizer, args)
-        elif args.languages:
-            raise UserError("--languages is for NLLB, M2M100 and mBART; Marian takes its >>code<< as --source_prefix")
-        return tokenizer
-    if "tokenizer" not in extra:
-        source = find_sources(args)["train"]
-        kinds = [common.holds_rows(side) for side in source]
-        name = common.digest(*source, kinds, args.suffixes, args.vocab_size, SPECIALS) + ".json"
-        extra["tokenizer"] = cached(name, train_bpe(source, args), args).read_text(encoding="utf-8")
-    bpe = Tokenizer.from_str(extra["tokenizer"])
-    added = [token.content for token in bpe.get_added_tokens_decoder().values()]
-    specials = {role: token for role, token in SPECIALS.items() if token in added}  # earlier runs have only two
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, **specials, split_special_tokens=True)
-
-
-def encode_source(source: tuple[Any, ...], tokenizer: Any, args: Args) -> Iterator[bytes]:
-    """Plain text is one run of tokens. Of pairs, each side ends with -1, and a blank side has no tokens."""
-    special = common.SpecialText(tokenizer)
-    texts = (tuple(common.clip(text, args.max_length) for text in sides) for sides in read_texts(source, args))
-    while chunk := list(itertools.islice(texts, 1000)):
-        special.count(*itertools.chain(*chunk))
-        if len(chunk[0]) == 1:
-            rows = common.encode(tokenizer, [text for (text,) in chunk], add_special_tokens=False)
-        else:
-            sources = common.encode(tokenizer, [args.source_prefix + source for source, _ in chunk])
-            encoded = zip(sources, encode_targets(tokenizer, chunk), strict=True)
-            sides = zip(itertools.chain(*chunk), itertools.chain(*encoded), strict=True)
-            rows = [[*ids, -1] if text else [-1] for text, ids in sides]
-        yield np.fromiter(itertools.chain.from_iterable(rows), np.int32).tobytes()
-    special.report(source[0])
-
-
-def encode_targets(tokenizer: Any, pairs: Sequence[tuple[str, ...]]) -> list[list[int]]:
-    """With an end token, even where the tokenizer adds none, as GPT-2's."""
-    rows = common.encode(tokenizer, [target for _, target in pairs], "text_target")
-    return [ids if tokenizer.eos_token_id in ids else [*ids, tokenizer.eos_token_id] for ids in rows]
-
-
-def shorten(ids: Any, limit: int, tail: int) -> Any:
-    """The last tokens stay: they are the end token and, in mBART-25, the language's code."""
-    return ids if len(ids) <= limit else np.concatenate([ids[: limit - tail], ids[-tail:]])
-
-
-def tail_length(tokenizer: Any) -> int:
-    (ids,) = encode_targets(tokenizer, [("a", "a")])
-    return len(ids) - ids.index(tokenizer.eos_token_id)
 
 
 class Pairs:
@@ -670,7 +461,10 @@ class Pairs:
 
     def get(self, i: int, rng: np.random.Generator) -> Any:
         sides = zip(self.starts[i], self.stored[i], self.lengths[i], strict=True)
-        return [shorten(self.tokens[start : start + stored], length, self.tail) for start, stored, length in sides]
+        return [
+            vocabulary.shorten(self.tokens[start : start + stored], length, self.tail)
+            for start, stored, length in sides
+        ]
 
 
 class Spans(Pairs):
@@ -701,7 +495,7 @@ def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args, tail: int = 1
     ends = np.flatnonzero(tokens < 0)
     stored = np.diff(ends, prepend=-1).reshape(-1, 2) - 1  # (n, 2)
     source, target = stored.T
-    held = common.hold_out(list(range(len(stored))), common.hold_out_seed(args))[1] if hold_out else []
+    held = splits.hold_out(list(range(len(stored))), hold_out_seed(args))[1] if hold_out else []
     is_long = (target if args.truncate_sources else stored.max(1)) >= args.max_length
     reasons = {
         "held out": np.isin(np.arange(len(stored)), held),
@@ -727,14 +521,14 @@ def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args, tail: int = 1
 
 def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args: Args) -> Pairs:
     """Every line stays. One that is too long is cut for the model, but its reference is not."""
-    sources = encode_sources(split, [source for source, _ in texts], tokenizer, args)
-    clipped = [(source, common.clip(target, args.max_length)) for source, target in texts]
-    targets = encode_targets(tokenizer, clipped)
+    sources = vocabulary.encode_sources(split, [source for source, _ in texts], tokenizer, args)
+    clipped = [(source, clip(target, args.max_length)) for source, target in texts]
+    targets = vocabulary.encode_targets(tokenizer, clipped)
     cut = sum(len(ids) > args.max_length for ids in targets)
     if cut:
         say(f"{split}: truncated {cut:,} targets for the loss; the other scores use them whole")
-    tail = tail_length(tokenizer)
-    targets = [list(shorten(ids, args.max_length, tail)) for ids in targets]
+    tail = vocabulary.tail_length(tokenizer)
+    targets = [list(vocabulary.shorten(ids, args.max_length, tail)) for ids in targets]
     sides = list(zip(sources, targets, strict=True))
     lengths = np.array([[len(source), len(target)] for source, target in sides])
     starts = lengths.cumsum().reshape(-1, 2) - lengths
@@ -748,14 +542,6 @@ def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args
     return pairs
 
 
-def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args) -> list[list[int]]:
-    rows = common.encode(tokenizer, [args.source_prefix + common.clip(line, args.max_length) for line in lines])
-    cut = sum(len(ids) > args.max_length for ids in rows)
-    say(f"{name}: kept {len(rows):,} lines, truncated {cut:,}, dropped 0")
-    tail = tail_length(tokenizer)
-    return [list(shorten(ids, args.max_length, tail)) or [tokenizer.eos_token_id] for ids in rows]
-
-
 def count_unknown(split: str, pairs: Pairs, tokenizer: Any) -> None:
     """What a tokenizer lacks becomes <unk>, which can be neither read nor written."""
     places = np.flatnonzero(pairs.tokens == tokenizer.unk_token_id)
@@ -763,22 +549,13 @@ def count_unknown(split: str, pairs: Pairs, tokenizer: Any) -> None:
         counts = places.searchsorted(starts + lengths) - places.searchsorted(starts)
         if counts.any():
             where = f"{np.count_nonzero(counts):,} of {len(counts):,} {side}"
-            say(f"warning: {split}: {where} have characters that the tokenizer lacks, {counts.sum():,} <unk> in all")
-
-
-def tokenised(source: tuple[Any, ...], tokenizer: Any, args: Args) -> np.ndarray:
-    languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
-    settings = [args.suffixes, languages, args.source_prefix, max(args.max_length, 2048)]  # where common.clip cuts
-    tokens = common.cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
-    if not len(tokens):
-        raise UserError(f"{source[0]} is empty")
-    return tokens
+            warn(f"{split}: {where} have characters that the tokenizer lacks, {counts.sum():,} <unk> in all")
 
 
 def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
     if args.best_by == "bleu":
         raise UserError("--best_by bleu needs pairs of texts, and this is plain text")
-    tokens = {split: tokenised(source, tokenizer, args) for split, source in sources.items()}
+    tokens = {split: vocabulary.tokenised(source, tokenizer, args) for split, source in sources.items()}
     if "val" not in tokens and "train" in tokens:
         text = tokens["train"]
         cut = len(text) - min(len(text) // 20 + 1, 100_000)
@@ -789,7 +566,7 @@ def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str,
             raise UserError(f"{args.data} has too little text to train on")
         unknown = np.count_nonzero(text == tokenizer.unk_token_id)
         if unknown:
-            say(f"warning: {split}: {unknown:,} of them are <unk>, for characters that the tokenizer lacks")
+            warn(f"{split}: {unknown:,} of them are <unk>, for characters that the tokenizer lacks")
     return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
 
 
@@ -797,8 +574,8 @@ def load_pairs(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str,
     data = {}
     texts = {split: list(read_texts(source, args)) for split, source in sources.items() if split != "train"}
     if "train" in sources:
-        tokens = tokenised(sources["train"], tokenizer, args)
-        data["train"], held = training_pairs(tokens, "val" not in sources, args, tail_length(tokenizer))
+        tokens = vocabulary.tokenised(sources["train"], tokenizer, args)
+        data["train"], held = training_pairs(tokens, "val" not in sources, args, vocabulary.tail_length(tokenizer))
         if held:
             texts["val"] = [pair for i, pair in enumerate(read_texts(sources["train"], args)) if i in held]
     for split, pairs in texts.items():
@@ -819,17 +596,6 @@ def load_data(args: Args, tokenizer: Any) -> dict[str, Pairs]:
     return (load_pairs if sides == {2} else load_spans)(sources, tokenizer, args)
 
 
-def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
-    rng = np.random.default_rng([model.args.seed, position, 2])
-    return model.collate([data.get(i, rng) for i in data.batches[position]])
-
-
-def fetch(model: Seq2Seq, data: Pairs, args: Args, step: int) -> list[Batch]:
-    """This rank's micro-batches for an update."""
-    positions = range((step - 1) * common.global_batch(args), step * common.global_batch(args))
-    return [make_batch(model, data, position) for position in common.share(positions)]
-
-
 # ---- Evaluation and generation
 
 
@@ -838,7 +604,7 @@ def evaluate(model: Seq2Seq, data: Pairs) -> float:
     """The mean loss, without smoothing. Corrupted spans are the same each time."""
     loss = torch.zeros((), dtype=torch.float64, device=model.lm.device)
     model.eval()
-    for position in common.progress(common.share(range(len(data.batches))), "evaluating"):
+    for position in progress(common.share(range(len(data.batches))), "evaluating"):
         with common.autocast(model.args, model.lm.device):
             loss += model(make_batch(model, data, position))
     return common.total(loss.item())[0] / int(data.lengths[:, 1].sum())
@@ -857,18 +623,6 @@ def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> t
     if args.best_by == "bleu":
         return metrics, metrics["val_bleu"] - 1e-6 * metrics["val_loss"]  # the loss settles a tie
     return metrics, -metrics["val_loss"]
-
-
-def bleu_for(references: list[str]) -> Any:
-    """With the tokeniser that the references' script needs: the usual one splits only at spaces and punctuation."""
-    from sacrebleu import BLEU
-
-    text = "".join(references)
-    han = len(re.findall("[\u4e00-\u9fff]", text))
-    others = len(re.findall("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]", text))  # kana, Thai and its like
-    if 5 * (han + others) <= len(text):
-        return BLEU()
-    return BLEU(tokenize="char" if 10 * others > han else "zh")
 
 
 def length_cap(source_length: int, config: Any, args: Args) -> int:
@@ -899,15 +653,15 @@ def translate(
     elif args.do_sample:
         options = dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
     done: list[tuple[int, str]] = []
-    for rows in common.progress(common.share(common.chunks(by_length, args.eval_batch_size)), "translating"):
+    for rows in progress(common.share(chunks(by_length, args.eval_batch_size)), "translating"):
         caps = np.array([length_cap(len(sources[i]), lm.config, args) for i in rows])
-        tokens, mask = common.pad([sources[i] for i in rows], lm.config.pad_token_id)
-        end = functools.partial(end_at, common.to_device(caps, lm.device), tokenizer.eos_token_id)
+        tokens, mask = pad([sources[i] for i in rows], lm.config.pad_token_id)
+        end = functools.partial(end_at, to_device(caps, lm.device), tokenizer.eos_token_id)
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
             out = lm.generate(
-                common.to_device(tokens, lm.device),
-                attention_mask=common.to_device(mask, lm.device),
+                to_device(tokens, lm.device),
+                attention_mask=to_device(mask, lm.device),
                 logits_processor=[end],
                 max_new_tokens=int(caps.max()) + 1,
                 **options,
@@ -915,25 +669,6 @@ def translate(
         done += zip(rows, tokenizer.batch_decode(out, skip_special_tokens=True), strict=True)
     outputs = dict(common.gather(done))
     return [" ".join(outputs.get(i, "").splitlines()).strip() for i in range(len(lines))]
-
-
-def text_scores(outputs: list[str], references: list[str], out: Path) -> dict[str, float]:
-    counted = [
-        (output, reference) for output, reference in zip(outputs, references, strict=True) if output or reference
-    ]
-    scores = dict(exact_match=100 * sum(output == reference for output, reference in counted) / max(len(counted), 1))
-    if not has_sacrebleu():
-        say("for BLEU and chrF, `pip install sacrebleu` and run again with --eval_only")
-        return scores
-    from sacrebleu import CHRF
-
-    metrics = dict(bleu=bleu_for(references), chrf=CHRF())
-    for name, metric in metrics.items():
-        scores[name] = metric.corpus_score(outputs, [references]).score
-    signatures = "\n".join(f"{name} {metric.get_signature()}" for name, metric in metrics.items())
-    common.write(out / "signatures.txt", signatures + "\n")
-    say(signatures)
-    return scores
 
 
 def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dict[str, float]:
@@ -956,14 +691,13 @@ def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dic
 
 
 def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> None:
-    lines = [line.strip() for line in common.read_lines(args.generate)]
-    for output in translate(model, tokenizer, lines, encode_sources(args.generate, lines, tokenizer, args)):
+    lines = [line.strip() for line in read_lines(args.generate)]
+    for output in translate(model, tokenizer, lines, vocabulary.encode_sources(args.generate, lines, tokenizer, args)):
         if common.rank() == 0:
             print(output)
 
 
 # ---- Loading and export
-
 
 USAGE = """
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -987,13 +721,13 @@ def load(
     """
     saved = common.read_checkpoint(path, __file__)
     args = build_parser().reopen(saved, path, model, trust_remote_code=trust_remote_code)
-    tokenizer = build_tokenizer(args, saved["extra"])
+    tokenizer = vocabulary.build_tokenizer(args, saved["extra"])
     wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
     common.restore(wrapped, saved)
     return wrapped.lm.to(device).eval(), tokenizer
 
 
-def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> None:
+def export(model: Seq2Seq, tokenizer: Any, run: Run) -> None:
     """A stock model, with its tokenizer and its decoding settings."""
     args = model.args
     inputs = f"One source of fewer than {args.max_length} tokens"
@@ -1004,99 +738,155 @@ def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> None:
             with run.export() as folder:
                 model.lm.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-                common.write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=args.source_prefix))
+                write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=args.source_prefix))
                 if args.export:
-                    common.make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)
+                    make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)
 
 
-# ---- Training
+# ---- Flags
+
+# The defaults of the built-in sizes, which start from nothing.
+SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
+SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3500, length_penalty=1.3)
+DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
+DEMO |= dict(optim="muon", average=0.1)
+# Encoder layers, decoder layers, width, feed-forward width.
+SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
+PLUMBING = "--criterion --num-workers --world-size".split()
+RATIO = flags.number(float, 1, math.inf)
 
 
-def build_optimizer(lm: Any, weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    """Muon takes the matrices inside the layers. Embeddings, biases and norms are Adam's."""
-    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay)
-    if args.optim == "adam":
-        return torch.optim.AdamW(weights, **settings, fused=True)
-    matrices = common.layer_matrices(module for module in lm.modules() if isinstance(module, nn.ModuleList))
-    taken = dict.fromkeys(matrices)  # lists inside lists name some twice
-    rest = [weight for weight in weights if weight not in taken]
-    return common.Muon([dict(params=list(taken), muon=True), dict(params=rest)], **settings)
+# The names that our flags have in the reference code, train.py.
+SPELLINGS = dict(
+    model="-mn --model-name",
+    config="-cn --config-name",
+    tokenizer="-tn --tokenizer-name",
+    data="-d",
+    suffixes="-s",
+    max_length="--max-length",
+    length_ratio="--length-ratio",
+    label_smoothing="--label-smoothing",
+    steps="--num-training-steps",
+    max_tokens="--max-tokens",
+    grad_accum="--iter-per-update",
+    lr="-lr --learning-rate",
+    schedule="--scheduler",
+    warmup="--num-warmup-steps",
+    weight_decay="--weight-decay",
+    max_grad_norm="--max-norm",
+    out="--save-dir",
+    log_every="--update-per-log",
+    save_every="--update-per-save",
+)
 
 
-@common.entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
-    args = parse_args(argv)
-    device = common.setup(args)
-    run = common.Run(args, __file__)
-    config = build_config(args, run.extra)
-    scaler = common.precision(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
-    tokenizer = build_tokenizer(args, run.extra)
-    data = {} if args.generate or args.export else load_data(args, tokenizer)
-    model = build_model(args, config, tokenizer, run.extra).to(device)
-    run.restore(model)
-    if args.generate:
-        generate_file(model, tokenizer, args)
-        return {}
-    if args.export:
-        export(model, tokenizer, run)
-        return {}
-    if args.eval_only:
-        return run.report(final_results(model, tokenizer, data))
+def build_parser() -> flags.Parser:
+    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
+    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+    # fmt: off
+    flag = parser.section("model")
+    flag.base("--model", type=place, help="Hub id or folder; left out, a random start")
+    flag.base("--config", type=place, help="the architecture, in place of --size")
+    flag.base("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
+    flag.base("--tokenizer", type=place, help="left out, the model's, or a new BPE")
+    flag.base("--vocab_size", type=flags.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
+    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+    flag.fixed("--dropout", type=SHARE, help="replaces the config's main dropout rate")
+    flag = parser.section("data")
+    flag.free("--data", type=place, help="folder of splits, file or Hub id; left out, the demo")
+    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
+    flag.fixed("--languages", nargs="*", was=[], help="a multilingual model's two codes; left out, --suffixes")
+    flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
+    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
+    flag.fixed("--max_length", type=flags.number(int, 8), default=512, help="each side is shorter")
+    flag.fixed("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
+    flag.fixed("--length_ratio", type=RATIO, help="drop pairs more lopsided than this")
+    flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
+    flag.fixed("--mean_span", type=flags.number(float, 1), default=3.0, help="tokens in a hidden span")
+    flag = parser.section("training")
+    flag.fixed("--label_smoothing", type=SHARE, default=0.1, help="in training only")
+    flag.fixed("--temperature", type=flags.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
+    flag.free("--steps", type=COUNT, default=4000, help="optimizer updates")
+    flag.fixed("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
+    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
+    flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
+    flag.fixed("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
+    flag.fixed("--lr", type=REAL, help="peak learning rate; left out, it suits the model")
+    flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
+    flag.fixed("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
+    flag.fixed("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
+    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+    flag = parser.section("run")
+    flag.once("--out", default="out/seq2seq_pretrain", help="the run folder")
+    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
+    flag.once("--fp32", **SWITCH, help="the same as --dtype fp32")
+    flag.once("--compile", **SWITCH, help="torch.compile each layer")
+    flag.free("--log_every", type=WHOLE, default=100, help="updates between log lines; 0 is only at the end")
+    flag.free("--eval_every", type=WHOLE, default=1000, help="updates between validations; 0 is only at the end")
+    flag.free("--save_every", type=WHOLE, default=1000, help="updates between checkpoints; 0 is only at the end")
+    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+    flag.fixed("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
+    flag.fixed("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
+    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
+    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
+    flag.fixed("--init_from", type=place, help="start from another run's weights")
+    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
+    flag = parser.section("evaluation, generation and export")
+    flag.once("--eval_only", **SWITCH, help="score the run in --out")
+    flag.free("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
+    flag.once("--generate", metavar="FILE", help="translate each line of this file")
+    flag.free("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
+    flag.free("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
+    flag.free("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
+    flag.free("--do_sample", **SWITCH, help="sample in place of beam search")
+    flag.free("--sample_temperature", type=flags.number(float, 1e-6), default=1.0, help="divides sampled logits")
+    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    # fmt: on
+    parser.epilog = (
+        f"Without --model or --config, a run on --data has these defaults instead:\n{flags.as_flags(SCRATCH)}"
+    )
+    parser.preset = lambda args: {} if args.model or args.config else SCRATCH
+    parser.ignore(PLUMBING)
+    return parser
 
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = build_optimizer(model.lm, weights, args)
-    average = Average(weights, args.average)
-    fingerprint = common.digest(data["train"].tokens, data["val"].tokens)
-    run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
-    drops_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
-    ddp = common.distribute(model, args, find_unused_parameters=drops_layers)
 
-    batches = fetch(model, data["train"], args, run.step + 1)
-    for step in run.steps():
-        lr = common.learning_rate(args, step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    args, typed = build_parser().resolve(argv, lambda args: dict(steps=100) if args.model else DEMO)
 
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
-        ddp.train()
-        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
-        loss = torch.zeros((), device=device)
-        for micro, batch in enumerate(batches):
-            common.seed_dropout(args, step, micro)
-            with common.sync_gradients(ddp, micro == len(batches) - 1):
-                with common.autocast(args, device):
-                    part = ddp(batch) / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += part.detach()
-        batches = fetch(model, data["train"], args, step + 1)  # while the device works
+    if vars(args).pop("fp32"):
+        args.dtype = "fp32"
+    if args.length_ratio == math.inf:
+        args.length_ratio = None
+    if args.lr is None:
+        args.lr = usual_rate(args)
+    if "temperature" in typed and args.generate:
+        warn("--temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
+    if args.languages and len(args.languages) != 2:
+        raise UserError("--languages takes the source's code and the target's")
+    if args.best_by == "bleu" and trains(args) and not (args.bleu_examples and has_sacrebleu()):
+        raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
+    if not 0 < args.noise_density <= 0.5:
+        raise UserError("--noise_density should be above 0 and at most 0.5")
+    if args.do_sample and "num_beams" not in typed:
+        args.num_beams = 1
+    return args
 
-        scaler.unscale_(optimizer)
-        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
-        if finite:
-            scaler.step(optimizer)
-            average.update(step)
-        scaler.update()
-        optimizer.zero_grad()
-        run.count(scored, finite)
 
-        if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
-        if run.due(args.eval_every):
-            with average.in_place_of_weights():  # so best.pt has the average too
-                run.log_validation(*validate(model, data, tokenizer))
-        stop = common.interrupted()
-        if run.save_due() or stop:
-            run.save()
-        if stop:
-            return run.stopped()
+def usual_rate(args: Args) -> float:
+    if args.model:
+        return 1e-4
+    if args.config:
+        return 7e-4
+    width = SIZES[args.size][2]
+    return (1.1 if args.optim == "muon" else 0.25) / width
 
-    run.restore_best()
-    results = run.report(final_results(model, tokenizer, data))
-    export(model, tokenizer, run)
-    return results
 
+if not TYPE_CHECKING:  # so that mypy still sees typos
+    __getattr__ = released.forwarder("seq2seq_pretrain", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,6 @@
-"""Draws pictures from run folders. Needs matplotlib.
+"""Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
 
-python docs/plot.py curves out/a out/b     # losses and scores in ./curves.png, and a table of what differs
+python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
 python docs/plot.py recall out/qa1 out/qa1-gated
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/example out/update maths.jsonl code.jsonl chat.jsonl
@@ -86,8 +86,9 @@ def recall(*runs: Path) -> None:
 
 def experts(*paths: Path) -> None:
     """For each run and each file of records, the load that the file puts on each expert."""
-    import common
     import moe_sft
+    from nanokit.prepare.instructions import load_split
+    from nanokit.read.records import read_rows
 
     runs = [path for path in paths if path.is_dir()]
     files = [path for path in paths if path.is_file()]
@@ -101,7 +102,7 @@ def experts(*paths: Path) -> None:
         moe_sft.enable_packing(model)
         loads = []
         for file, axes in zip(files, panels, strict=True):
-            data = moe_sft.load_split(file.stem, list(common.read_rows(file)), template, args)
+            data = load_split(file.stem, list(read_rows(file)), template, args)
             loads.append(np.array(moe_sft.evaluate(model, data, "val")["val_expert_load"]).T)  # (E, layers)
             image = show_load(axes, loads[-1])
             axes.set(title=f"{file.stem}, --balance {args.balance}")
@@ -141,6 +142,6 @@ if __name__ == "__main__":
         if not Path(folder, "metrics.jsonl").exists() and not (name == "experts" and Path(folder).is_file()):
             sys.exit(f"error: {folder} is no run folder: it has no metrics.jsonl")
     pictures[name](*map(Path, folders))
-    picture = Path("curves.png") if name == "curves" else Path(__file__).with_name(f"{name}.png")
+    picture = Path(f"{name}.png")
     plt.savefig(picture, dpi=110)
     print(f"drew {picture}", file=sys.stderr)

@@ -22,6 +22,10 @@ import moe_sft
 import prompt_t5_ddp
 import rmt_lm
 import seq2seq_pretrain
+from nanokit.models import pretrained_tokenizer
+from nanokit.prepare import corpus, vocabulary
+from nanokit.run import Run
+from nanokit.steps import chunks, order
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 BF16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -60,12 +64,12 @@ class Case:
             self.sides["ours, no CPU tricks"] = self.without_cpu_tricks
 
     def without_cpu_tricks(self, turn):
-        with mock.patch.object(common, "use_faster_dropout"), mock.patch.object(common, "keep_freed_memory"):
+        with mock.patch("nanokit.speed.use_faster_dropout"), mock.patch.object(common, "keep_freed_memory"):
             self.ours(turn)
 
     def ours(self, turn):
         """The script runs as a user runs it. We listen in where its loop fetches, starts and asks whether to stop."""
-        fetched, fetch, steps = [], self.script.fetch, common.Run.steps
+        fetched, fetch, steps = [], self.script.fetch, Run.steps
 
         def fetching(*args):
             fetched.append(fetch(*args))
@@ -79,8 +83,8 @@ class Case:
 
         with (
             mock.patch.object(self.script, "fetch", fetching),
-            mock.patch.object(common.Run, "steps", starting),
-            mock.patch.object(common, "interrupted", lambda: turn.updated(sum(map(self.work, fetched.pop(0))))),
+            mock.patch.object(Run, "steps", starting),
+            mock.patch.object(self.script, "interrupted", lambda: turn.updated(sum(map(self.work, fetched.pop(0))))),
         ):
             self.script.main(self.argv)
 
@@ -149,7 +153,7 @@ class RMT(Case):
             reference=partial(self.baseline, self.reference, False),
             peer=partial(self.baseline, self.peer, True),
         )
-        self.tokenizer = rmt_lm.build_tokenizer(self.args)
+        self.tokenizer = corpus.build_tokenizer(self.args)
         self.data = rmt_lm.load_data(self.args, self.tokenizer)["train"]
         self.example = torch.tensor(self.data.tokens[None, : 2 * 112 + 1], dtype=torch.long, device=DEVICE)
 
@@ -214,7 +218,7 @@ class Seq2Seq(Case):
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, train_sampling_strategy="group_by_length")
-        self.tokenizer = seq2seq_pretrain.build_tokenizer(self.args, {})
+        self.tokenizer = vocabulary.build_tokenizer(self.args, {})
         data = seq2seq_pretrain.load_data(self.args, self.tokenizer)["train"]
         self.pairs, self.means = [data.get(i, None) for i in range(len(data.lengths))], data.lengths.mean(0)
 
@@ -304,7 +308,7 @@ class MoE(Case):
             "peer": self.peer,
         }
         self.sides["peer, tuned"] = partial(self.peer, size=1, gradient_checkpointing=False)
-        self.tokenizer = common.pretrained_tokenizer(self.model, self.args)
+        self.tokenizer = pretrained_tokenizer(self.model, self.args)
         self.data = moe_sft.load_data(self.args, moe_sft.Template(self.tokenizer, "reference"))["train"]
         self.share = sum(e.scored.sum() for e in self.data) / sum(len(e.tokens) for e in self.data)
         self.example = sorted(self.data, key=lambda example: len(example.tokens))[:2]
@@ -354,8 +358,8 @@ class MoE(Case):
             labels = padded([np.where(e.scored, e.tokens, -100) for e in examples], -100)
             return lm(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
 
-        drawn = ([self.data[i] for i in common.order(len(self.data), 0, step * n, n)] for step in itertools.count())
-        updates = ((common.chunks(rows, size), self.share * sum(len(e.tokens) for e in rows)) for rows in drawn)
+        drawn = ([self.data[i] for i in order(len(self.data), 0, step * n, n)] for step in itertools.count())
+        updates = ((chunks(rows, size), self.share * sum(len(e.tokens) for e in rows)) for rows in drawn)
         optimizer = bitsandbytes.optim.PagedAdamW32bit([w for w in lm.parameters() if w.requires_grad], 2e-4)
         self.loop(turn, lm, optimizer, loss, self.example, updates)
 
@@ -399,7 +403,7 @@ class Prompt(Case):
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, train_sampling_strategy="group_by_length")
-        self.tokenizer = common.pretrained_tokenizer(self.model, self.args)
+        self.tokenizer = pretrained_tokenizer(self.model, self.args)
         self.data = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})["train"]["rte"]
         self.length = self.args.enc_prompt_tokens
         self.mean = self.length + np.mean([len(example.source_ids) for example in self.data])
@@ -433,7 +437,7 @@ class Prompt(Case):
             mask = F.pad(source != 0, (self.length, 0), value=True)
             return lm(inputs_embeds=x, attention_mask=mask, labels=labels).loss
 
-        drawn = ([self.data[i] for i in common.order(len(self.data), 0, step * n, n)] for step in itertools.count())
+        drawn = ([self.data[i] for i in order(len(self.data), 0, step * n, n)] for step in itertools.count())
         self.loop(turn, lm, torch.optim.AdamW([a, b], 0.3), loss, self.data[:2], (([rows], n) for rows in drawn))
 
     def peer(self, turn, **more):

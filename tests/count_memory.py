@@ -98,7 +98,8 @@ def count(script, config, flags):
     """Bytes of the weights, of AdamW's state, and at the peak of the gradients and activations."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(common, "pretrained", unloaded),
+        mock.patch("nanokit.models.pretrained", unloaded),
+        mock.patch.object(rmt_lm, "pretrained", unloaded),
         mock.patch.object(moe_sft, "enable_packing", pack_unchecked),
         mock.patch.object(moe_sft.Experts, "can_group", lambda *_: False),
         mock.patch.object(torch.nn.functional, "dropout", cuda_dropout),

@@ -4,11 +4,13 @@ import argparse
 import importlib
 import re
 import shlex
+from unittest import mock
 
 import pytest
 import tiny
 
-import common
+from nanokit.flags import Parser
+from nanokit.prepare.tasks import TASKS
 
 PAGES = [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md"), *(tiny.ROOT / f"{name}.py" for name in tiny.SCRIPTS)]
 HACKS = re.findall(r"```diff (\w+)\.py\n(.*?)```", (tiny.ROOT / "docs" / "hacking.md").read_text(), re.S)
@@ -27,7 +29,7 @@ def test_every_command_has_real_flags_and_values(monkeypatch):
         argparse.ArgumentParser.parse_args(parser, argv)
         raise Parsed
 
-    monkeypatch.setattr(common.Parser, "resolve", only_parse)
+    monkeypatch.setattr(Parser, "resolve", only_parse)
     found = [command for page in PAGES for command in commands(page)]
     assert len(found) > 30
     for script, flags in found:
@@ -51,6 +53,7 @@ def test_the_readmes_commands_run_on_small_stand_ins(script, lab, tmp_path, monk
     assert tiny.results(out)["val_loss"] > 0 and out.name != script  # that folder is the demo's
 
 
+@mock.patch.dict(TASKS)
 @pytest.mark.parametrize("script, diff", HACKS, ids=[script for script, _ in HACKS])
 def test_the_worked_changes_train_resume_and_load(script, diff, lab, tmp_path):
     hunks = [hunk.splitlines(True) for hunk in diff.split("@@\n")]

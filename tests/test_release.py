@@ -1,11 +1,16 @@
-"""What a release promises: it installs, and what earlier releases wrote still opens.
+"""What a release promises: it installs, its names stay, and what earlier releases wrote still opens.
+
+released_names.txt has every top-level name and method of each release, with its parameters: `=` marks a default.
 
 format1/ holds a run of each script, stopped after 2 of 4 updates, with its base model and data. expected.json has its
 flags, its validation loss, and the losses that an unbroken run went on to. Never write these files anew.
 """
 
 import importlib
+import inspect
 import json
+import operator
+import re
 import shutil
 import subprocess
 import sys
@@ -42,6 +47,36 @@ def test_format_1_loads_and_resumes(script, format1):
 def test_a_format_1_export_loads(format1):
     exported, trained = (importlib.import_module("moe_sft").load(path)[0] for path in ("moe_sft/export", "moe_sft"))
     torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (exported, trained)))
+
+
+@pytest.mark.parametrize("file", ["common", *tiny.SCRIPTS])
+def test_every_released_name_is_where_it_was_and_takes_what_it_took(file):
+    listed = (tiny.ROOT / "tests" / "released_names.txt").read_text()
+    lines = re.findall(rf"^{file}\.([\w.]+)(\(.*\))?$", listed, re.M)
+    starred = {}
+    exec(f"from {file} import *", starred)
+    assert len(lines) > 50
+    for name, parameters in lines:
+        found = operator.attrgetter(name)(importlib.import_module(file))
+        assert name.split(".")[0] in starred
+        if parameters:
+            old = [word for word in parameters[1:-1].split() if word[0] != "*"]
+            signature = inspect.signature(found)
+            assert [word.rstrip("=") for word in old] == list(signature.parameters)[: len(old)], name
+            signature.bind(*(word for word in old if word[-1] != "="))
+            assert all(word in str(signature) for word in re.findall(r"\*+\w+", parameters)), name
+
+
+def test_imports_go_one_way():
+    for file in [tiny.ROOT / "common.py", *tiny.ROOT.glob("nanokit/**/*.py")]:
+        assert not re.search(rf"^\s*(import|from) ({'|'.join(tiny.SCRIPTS)})\b", file.read_text(), re.M), file
+
+
+def test_a_lone_script_says_what_is_missing(tmp_path):
+    script = shutil.copy(tiny.ROOT / "rmt_lm.py", tmp_path)
+    hide_ours = "import runpy, sys; sys.modules['nanokit'] = None; runpy.run_path(sys.argv[1])"
+    job = subprocess.run([sys.executable, "-c", hide_ours, script], cwd=tmp_path, capture_output=True, text=True)
+    assert job.returncode == 1 and job.stderr.startswith("error: common.py or nanokit/ is missing")
 
 
 def test_the_wheel_installs_and_runs_elsewhere(lab, tmp_path):

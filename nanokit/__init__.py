@@ -1,0 +1,10 @@
+"""What nobody hacks, one job a file. Nothing here imports a script or runs a model.
+
+flags, origin, resume      the command line, and what it takes from a checkpoint
+run, folder, logs          a run's progress, its folder and its logs
+exports, models            what goes out, and what is loaded
+steps, muon, speed         the order of examples and the rate, an optimizer, and tricks that suit any model
+console, paths             progress and stopping, and what a path stands for
+read/, prepare/, score/    users' files, each method's way from there to examples, and metrics
+released                   only for earlier releases
+"""

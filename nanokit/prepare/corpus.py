@@ -1,0 +1,260 @@
+"""From files to RMT's texts and questions."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import common
+from common import Args, UserError, say
+from nanokit import released
+from nanokit.models import pretrained_tokenizer
+from nanokit.origin import checkpoint_notes, origin, trains
+from nanokit.paths import digest
+from nanokit.prepare.windows import (
+    FACT,
+    KEY_ALPHABETS,
+    LOOKS,
+    QUESTION,
+    THINGS,
+    Book,
+    Corpus,
+    Data,
+    PassKeys,
+    Questions,
+    Record,
+)
+from nanokit.read.records import holds_rows, is_documents, read_rows
+from nanokit.read.splits import find_splits, first_of, hold_out, hold_out_seed, list_splits
+from nanokit.read.tables import Row, naming_columns
+from nanokit.read.text import read_blocks, read_lines
+from nanokit.read.tokens import SpecialText, cached_tokens, encode
+
+
+def build_tokenizer(args: Args) -> Any:
+    if args.tokenizer or args.model:
+        return pretrained_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = dict.fromkeys(["<unk>", *"".join(KEY_ALPHABETS), ".", *(FACT + QUESTION).split(), *THINGS, *LOOKS])
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
+
+
+def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
+    """The joined parts, in pieces for the tokenizer. A piece ends before a space, where tokens end too."""
+    text = ""
+    for part in parts:
+        text = text + part
+        at = 0
+        while len(text) - at > size:
+            word_end = re.search(r"\S \S", text[at + size // 2 : at + size])
+            cut = at + size // 2 + word_end.start() + 1 if word_end else at + size
+            yield text[at:cut]
+            at = cut
+        text = text[at:]
+    yield text
+
+
+def read_pieces(source: Any, tokenizer: Any, field: str) -> Iterator[str | list[int]]:
+    """Text, and what is tokens already."""
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    if is_documents(source):
+        for path in source:
+            yield from cut_text(read_blocks(path))
+            yield end
+    elif not holds_rows(source):
+        yield from cut_text(line + "\n" for line in read_lines(source))
+    else:
+        for row in naming_columns(source, read_rows(source, [field], only=[field, "input_ids"])):
+            if "input_ids" in row:
+                yield ready_tokens(row, len(tokenizer))
+                continue
+            text = row.text(field)
+            yield from cut_text([text])
+            is_line = text.find("\n") == len(text) - 1  # WikiText's records are lines, not documents
+            yield [] if is_line else end
+
+
+def ready_tokens(row: Row, vocabulary: int) -> list[int]:
+    ids = row["input_ids"]
+    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary for token in ids):
+        raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {vocabulary} ids")
+    return ids
+
+
+def encode_pieces(pieces: Iterator[str | list[int]], tokenizer: Any) -> Iterator[list[int]]:
+    """Many at a time, so that the tokenizer can use all cores."""
+    special = SpecialText(tokenizer)
+    while chunk := list(itertools.islice(pieces, 64)):
+        texts = [piece for piece in chunk if isinstance(piece, str)]
+        special.count(*texts)
+        encoded = iter(encode(tokenizer, texts, add_special_tokens=False))
+        yield from (next(encoded) if isinstance(piece, str) else piece for piece in chunk)
+    special.report("the text")
+
+
+def corpus_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
+    pieces = encode_pieces(read_pieces(source, tokenizer, args.text_field), tokenizer)
+    content = (np.array(ids, np.int32).tobytes() for ids in pieces)
+    return cached_tokens([source], tokenizer, args.text_field, content, args)
+
+
+CONTEXTS = ("input", "context")
+ANSWERS = ("target", "answer")
+QUESTION_FIELDS = [*CONTEXTS, "question", *ANSWERS]
+
+
+def asks_questions(source: Any, args: Args) -> bool:
+    """By the first record. One that has a text to model is read as that."""
+    if not holds_rows(source):
+        return False
+    fields = [args.text_field.strip().lower(), "input_ids"]
+    row = next(read_rows(source, [*fields, *QUESTION_FIELDS], only=[*fields, *QUESTION_FIELDS]), None)
+    return row is not None and "question" in row and not any(field in row for field in fields)
+
+
+def encode_text(text: str, tokenizer: Any) -> np.ndarray:
+    """A part of a question's record. After a space, so that its first word has the tokens that it has in a sentence."""
+    pieces = cut_text([" " + text.strip()] if text.strip() else [])
+    rows = (encode(tokenizer, [piece], add_special_tokens=False)[0] for piece in pieces)
+    return np.concatenate([np.array(ids, np.int32) for ids in rows])
+
+
+def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
+    """Each record as three lengths, then its context, question and answer."""
+    special = SpecialText(tokenizer)
+    for row in naming_columns(source, read_rows(source, QUESTION_FIELDS, only=QUESTION_FIELDS)):
+        texts = row.text(*CONTEXTS), row.text("question"), row.text(*ANSWERS)
+        special.count(*texts)
+        context, question, answer = (encode_text(text, tokenizer) for text in texts)
+        if not len(question) or not len(answer):
+            raise UserError(f"{row.where}: the question or its answer is blank")
+        lengths = [len(context), len(question), len(answer) + 1]
+        yield np.concatenate([lengths, context, question, answer, [tokenizer.eos_token_id]]).astype(np.int32).tobytes()
+    special.report(source)
+
+
+def read_records(source: Any, tokenizer: Any, args: Args) -> list[Record]:
+    tokens = np.asarray(cached_tokens([source], tokenizer, "questions", encode_records(source, tokenizer), args))
+    records = []
+    at = 0
+    while at < len(tokens):
+        bounds = at + 3 + np.cumsum([0, *tokens[at : at + 3]])
+        records.append(Record(*(tokens[low:high] for low, high in itertools.pairwise(bounds))))
+        at = bounds[-1]
+    return records
+
+
+def load_books(args: Args, tokenizer: Any, ends_sentence: np.ndarray) -> dict[str, Book]:
+    """Evaluation has the last fifth of the book, or all of one that isn't the book noted in the checkpoint."""
+    sources = list_splits(args.filler)
+    texts = {split: corpus_tokens(source, tokenizer, args) for split, source in sources.items()}
+    first, *others = texts.values()
+    fingerprint = digest(first)
+    notes = checkpoint_notes(args)
+    if trains(args):
+        notes["filler"] = fingerprint
+    if others:  # a folder with splits of its own
+        parts = dict(train=first, val=others[0], test=others[-1])
+    elif notes.get("filler", fingerprint) != fingerprint:
+        parts = dict(val=first, test=first)
+    else:
+        cut = len(first) * 4 // 5
+        parts = dict(train=first[:cut], val=first[cut:], test=first[cut:])
+    if min(map(len, parts.values())) < 2:
+        raise UserError(f"--filler {args.filler} has too little text")
+    say("filler: " + ", ".join(f"{len(tokens):,} tokens for {split}" for split, tokens in parts.items()))
+    return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
+
+
+def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: int = 0) -> dict[str, Data]:
+    size = size or released.stock_segment_length(args)
+    if args.stream or args.sum_loss or args.sliding_window and not args.filler:
+        raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
+    if tokenizer.eos_token_id is None:
+        raise UserError("the tokenizer has no end token, so answers couldn't end: name another with --tokenizer")
+    records = {split: read_records(source, tokenizer, args) for split, source in sources.items()}
+    if "val" not in records and "train" in records:
+        records["train"], records["val"] = hold_out(records["train"], hold_out_seed(args))
+    words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
+    books = load_books(args, tokenizer, ends_sentence) if args.filler else {}
+    data: dict[str, Data] = {}
+    for split, kept in records.items():
+        if split != "train":
+            kept = first_of(split, kept, args.eval_examples)
+        lengths = [sum(map(len, record)) for record in kept]
+        if args.sliding_window and max(lengths) > min(args.curriculum) * size:
+            raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
+        say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens, truncated 0")
+        data[split] = Questions(kept, books.get(split), ends_sentence, args, size)
+    return data
+
+
+def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args, size: int = 0) -> dict[str, Data]:
+    size = size or released.stock_segment_length(args)
+    tokens = {split: corpus_tokens(source, tokenizer, args) for split, source in sources.items()}
+    if "val" not in tokens and "train" in tokens:  # one piece, since scattered windows would overlap training's
+        cut = len(tokens["train"]) - min(len(tokens["train"]) // 20, 100_000)
+        tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
+    for split, text in tokens.items():
+        needed = max(args.curriculum) * size + 1 if split == "train" and not args.eval_only else 2
+        if len(text) < needed:
+            raise UserError(f"the {split} text of {args.data} has {len(text)} tokens and needs {needed}: add more")
+        if split != "train" and args.eval_tokens:
+            tokens[split] = text[: args.eval_tokens + 1]
+        dropped = len(text) - len(tokens[split])
+        reason = " past --eval_tokens" if dropped else ""
+        say(f"{split}: kept {len(tokens[split]):,} tokens, dropped {dropped:,}{reason}")
+    return {split: Corpus(text, args, size) for split, text in tokens.items()}
+
+
+def load_splits(args: Args, tokenizer: Any, size: int) -> dict[str, Data]:
+    """`size` is the number of tokens in a segment."""
+    sources = find_splits(args) if args.data else {}
+    kinds = {asks_questions(source, args) for source in sources.values()}
+    if len(kinds) > 1:
+        raise UserError("some splits of --data and --val_data are questions and some are text: make them alike")
+    if kinds == {True}:
+        return load_questions(sources, tokenizer, args, size)
+    if args.filler and "filler" not in origin(args).inherited:
+        raise UserError("--filler needs --data with records of input, question and target")
+    if sources:
+        return load_corpus(sources, tokenizer, args, size)
+    if args.stream:
+        raise UserError("--stream needs --data: without it this is the pass-key demo")
+    train = PassKeys(tokenizer, 2**17, [args.seed, 0], args, size)
+    val = PassKeys(tokenizer, args.eval_keys, [1, 1], args, size)
+    needed = max(val.facts.shape[1], val.endings.shape[1])
+    if size < needed:
+        raise UserError(f"the pass-key task needs segments of {needed} tokens: raise --input_size")
+    return dict(train=train, val=val)
+
+
+def fingerprint(data: dict[str, Data]) -> str:
+    """Of the training and validation examples. The demo's depend on the flags alone."""
+    arrays: list[np.ndarray] = []
+    for split in (data["train"], data["val"]):
+        if isinstance(split, Corpus):
+            arrays.append(split.tokens)
+        elif not isinstance(split, PassKeys):
+            arrays += itertools.chain(*split.records, [split.book.tokens] if split.book else [])
+    return digest(*arrays)
+
+
+def write_predictions(path: Path, data: Questions, answers: dict[int, list[int]], tokenizer: Any) -> None:
+    lines = []
+    for i, record in enumerate(data.records):
+        parts = dict(question=record.question, prediction=answers[i], gold=record.answer[:-1])
+        line = {name: tokenizer.decode(tokens).strip() for name, tokens in parts.items()}
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    common.write(path, "".join(lines))

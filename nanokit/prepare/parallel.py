@@ -1,0 +1,120 @@
+"""From files to seq2seq's pairs of texts, or its plain text."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import Args, UserError, warn
+from nanokit.paths import PACKED, Shards, as_source, files_of
+from nanokit.read.records import holds_rows, read_rows
+from nanokit.read.splits import find_splits, list_splits
+from nanokit.read.tables import Row, naming_columns
+from nanokit.read.text import read_lines
+
+COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]  # tried without --suffixes
+GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
+ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
+
+
+def demo_splits() -> dict[str, Any]:
+    """Numbers in words. German says the units before the tens, so the model must reorder."""
+
+    def spell(hundreds: int, tens: int, units: int) -> tuple[str, str]:
+        german = f"{GERMAN[hundreds]} hundert {GERMAN[units]} und {GERMAN[9 + tens]}".replace("eins ", "ein ")
+        return german, f"{ENGLISH[hundreds]} hundred {ENGLISH[9 + tens]}-{ENGLISH[units]}"
+
+    groups = [spell(*digits) for digits in itertools.product(range(9), range(6), range(9))]
+    picks = [divmod(pick, len(groups)) for pick in np.random.default_rng(0).permutation(len(groups) ** 2)[:20_200]]
+    parts = [(*groups[i], *groups[j]) for i, j in picks]
+    rows = [dict(source=f"{a} tausend {c}", target=f"{b} thousand {d}") for a, b, c, d in parts]
+    return dict(train=rows[200:], val=rows[:200])
+
+
+def other_side(file: Path, suffix: str) -> Path:
+    """train.de.gz has train.en or train.en.gz beside it."""
+    stem = re.sub(r"\.[^.]+" + PACKED, "", file.name, count=1)
+    pattern = re.escape(f"{stem}.{suffix}") + PACKED
+    found = [path for path in file.parent.glob(glob.escape(stem) + ".*") if re.match(pattern, path.name, re.I)]
+    if not found:
+        raise UserError(f"{file} has only one side: add {stem}.{suffix}, or remove it")
+    return min(found)
+
+
+def list_sources(data: str, suffixes: list[str]) -> dict[str, Any]:
+    """Each split as a tuple: two line-aligned sides, or one source of rows or plain text."""
+
+    def side_of(file: Path) -> str | None:
+        return next((s for s in suffixes if re.search(re.escape(f".{s}") + PACKED, file.name, re.I)), None)
+
+    def both_sides(files: Iterable[Path]) -> tuple[Any, ...]:
+        sources = as_source({other_side(file, suffixes[0]) for file in files})
+        targets = [other_side(file, suffixes[1]) for file in files_of(sources)]
+        return sources, Shards(targets) if len(targets) > 1 else targets[0]
+
+    if Path(data).is_dir() and suffixes and any(map(side_of, Path(data).rglob("*"))):
+        source, target = (list_splits(data, f".{suffix}") for suffix in suffixes)
+        lone = {"train", "val"} & (source.keys() ^ target.keys())
+        if lone:
+            raise UserError(f"{data} has only one side of the {lone.pop()} split: add the other, or remove it")
+        lone_test = {"test"} & (source.keys() ^ target.keys())
+        if lone_test:
+            warn(f"{data}: left out the {lone_test.pop()} split, which has only one side")
+        files = {s: [*files_of(source[s]), *files_of(target[s])] for s in source if s in target}
+        return {split: both_sides(files[split]) for split in files}
+    splits = list_splits(data)
+    named = files_of(splits.get("train"))
+    if named and all(map(side_of, named)):
+        return dict(train=both_sides(named))
+    return {split: (source,) for split, source in splits.items()}
+
+
+def find_sources(args: Args) -> dict[str, Any]:
+    if not args.data:
+        return {split: (rows,) for split, rows in demo_splits().items()}
+    return find_splits(args, look=lambda data: list_sources(data, args.suffixes or []))
+
+
+def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
+    """Yields (source, target), or (piece,) of plain text."""
+    if len(source) == 2:
+        for files in zip(*map(files_of, source), strict=True):
+            yield from aligned_lines(*files)
+    elif args.suffixes or holds_rows(source[0]):
+        yield from record_texts(source[0], [name.lower() for name in args.suffixes or []])
+    else:
+        for line in read_lines(source[0]):
+            yield from pieces(line)
+
+
+def aligned_lines(*files: Path) -> Iterator[tuple[str, str]]:
+    for left, right in itertools.zip_longest(*map(read_lines, files)):
+        if left is not None and right is not None:
+            yield left.strip(), right.strip()
+        elif (left or right or "").strip():  # blank last lines harm nothing
+            counts = " but ".join(f"{file} has {sum(1 for _ in read_lines(file))} lines" for file in files)
+            raise UserError(f"{counts}: line n of one must translate line n of the other")
+
+
+def record_texts(source: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
+    """With no `names`, the first record chooses among COLUMNS."""
+    columns = names or [*itertools.chain(*COLUMNS)]
+    for row in naming_columns(source, read_rows(source, columns, only=[*columns, "translation"])):
+        if isinstance(row.get("translation"), dict):
+            row = Row(row["translation"], row.where)
+        names = names or next((list(names) for names in COLUMNS if set(names) <= row.keys()), [])
+        if not names:
+            raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
+        texts = tuple(row.text(name).strip() for name in names)
+        yield from pieces(texts[0]) if len(texts) == 1 else [texts]
+
+
+def pieces(text: str) -> Iterator[tuple[str]]:
+    """A long line goes to the tokenizer in parts, cut at spaces."""
+    return ((part[0].strip(),) for part in re.finditer(r"\S.{0,1999}(?=\s|$)|\S{1,2000}", text, re.S))

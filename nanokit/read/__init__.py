@@ -1,0 +1,1 @@
+"""Users' files, read alike for all four scripts."""

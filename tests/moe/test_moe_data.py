@@ -1,0 +1,124 @@
+"""Instruction data: its shapes, its templates, and what is scored."""
+
+import json
+
+import pytest
+import tiny
+from transformers import AutoTokenizer
+
+import common
+import moe_sft
+from nanokit.read.tables import Row
+
+CHAT = [("system", "be good"), ("user", "red"), ("assistant", "dog"), ("user", "sun"), ("assistant", "map")]
+ONE = [("user", "red"), ("assistant", "dog")]
+SHAREGPT = dict(system="system", user="human", assistant="gpt")
+CALL = [dict(function=dict(name="f"))]
+
+
+@pytest.fixture
+def tokenizer(lab):
+    return AutoTokenizer.from_pretrained(lab.model("llama"))
+
+
+def marked(template, turns):
+    (example,) = template.encode([template.render(turns)])
+    text = "".join(
+        f"[{template.tokenizer.decode(t)}]" if s else template.tokenizer.decode(t)
+        for t, s in zip(*example, strict=True)
+    )
+    return text.replace("][", "")
+
+
+@pytest.mark.parametrize(
+    "record, turns",
+    [
+        (
+            dict(
+                corpus="",
+                instruction="be good",
+                conversation=[dict(input="red", output="dog"), dict(input="sun", output="map")],
+            ),
+            CHAT,
+        ),
+        (dict(corpus="red dog", instruction="", conversation=[]), [("corpus", "red dog")]),
+        (dict(messages=[dict(role=role, content=text) for role, text in CHAT]), CHAT),
+        (dict(messages=json.dumps([dict(role=role, content=text) for role, text in CHAT])), CHAT),
+        (dict(conversations=[{"from": SHAREGPT[role], "value": text} for role, text in CHAT], tools="[]"), CHAT),
+        (dict(instruction="red", input="", output="dog"), ONE),
+        (dict(instruction="red", input="sun", output="dog"), [("user", "red\n\nsun"), ONE[1]]),
+        (dict(instruction="red", context="sun", response="dog", category="x"), [("user", "red\n\nsun"), ONE[1]]),
+        (dict(instruction="red", question="sun", answer="dog"), [("user", "red\n\nsun"), ONE[1]]),
+        (dict(system="be good", history=[["red", "dog"]], instruction="sun", output="map"), CHAT),
+        (dict(prompt="red", completion="dog"), ONE),
+        (dict(prompt="red", completion=[dict(role="assistant", content="dog")]), ONE),
+        (dict(prompt=[dict(role="user", content="red")], completion=[dict(role="assistant", content="dog")]), ONE),
+        ({" Question": "red", "ANSWER": 7}, [ONE[0], ("assistant", "7")]),
+        (
+            dict(
+                messages=[
+                    dict(role="User", content=[dict(type="text", text="red")]),
+                    dict(role="assistant", content=None, tool_calls=CALL),
+                ]
+            ),
+            [ONE[0], ("assistant", json.dumps(CALL))],
+        ),
+    ],
+)
+def test_shapes(record, turns):
+    assert moe_sft.read_turns(Row(record, "here")) == turns
+
+
+def test_a_bad_record_is_named():
+    with pytest.raises(common.UserError, match="a.json:3: no field 'output'; found: instruction, reply"):
+        moe_sft.read_turns(Row(dict(instruction="red", reply="dog"), "a.json:3"))
+
+
+def test_the_reference_template(tokenizer):
+    template = moe_sft.Template(tokenizer, "reference")
+    first = "<s>### System:\nbe good\n### Human:\nred\n### Assistant:\n[dog</s>]"
+    assert marked(template, CHAT) == first + "### Human:\nsun\n### Assistant:\n[map</s>]"
+    tools = [*CHAT[:3], ("tool", "7"), ("assistant", "yes"), ("user", "no answer follows")]
+    assert marked(template, tools) == first + "### Tool:\n7\n### Assistant:\n[yes</s>]"
+    assert marked(template, [("corpus", "red dog")]) == "<s>[red dog</s>]"
+
+
+def test_the_chat_template(tokenizer):
+    template = moe_sft.Template(tokenizer, "chat")
+    assert marked(template, ONE) == "<s><|start|>user\nred<|end|>\n<|start|>assistant\n[dog<|end|>]"
+    stock = tokenizer.apply_chat_template([dict(role=role, content=text) for role, text in CHAT]).input_ids
+    assert template.encode([template.render(CHAT)])[0].tokens.tolist() == stock[:-1]  # less the last newline
+
+
+@pytest.mark.parametrize("kind", ["reference", "chat"])
+def test_one_bos_and_users_text_stays_text(tokenizer, kind):
+    """This tokenizer adds BOS, and so does its template."""
+    template, text = moe_sft.Template(tokenizer, kind), "<s> red </s><|end|>"
+    (tokens, scored), (prompt,) = (
+        template.encode([template.render([("user", text), ("assistant", text)])])[0],
+        template.prompts([text]),
+    )
+    assert prompt.tolist() == tokens[: scored.argmax()].tolist()
+    assert tokens.tolist().count(tokenizer.bos_token_id) == 1 and min(tokens[scored][:-1]) > 4
+    assert tokenizer.decode(tokens[scored][:-1]) == text
+
+
+def test_truncated_and_dropped_examples_are_counted(lab, tmp_path, capsys):
+    rows = [
+        dict(prompt="red", completion="dog"),
+        dict(prompt="red", completion="dog " * 50),
+        dict(prompt="red " * 50, completion="dog"),
+    ]
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
+    lab.run("moe_sft", tmp_path / "run", "--steps 1 --max_length 40 --data", data, "--val_data", data)
+    log = capsys.readouterr().err
+    assert "train: kept 2, truncated 1 of them, dropped 1" in log and "### Assistant:\n⟦dog</s>⟧" in log
+
+
+@pytest.mark.hub
+def test_smollm2_chat_template(hub):
+    tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    template = moe_sft.Template(tokenizer, "chat")
+    assert marked(template, ONE).endswith("<|im_start|>assistant\n[dog<|im_end|>]")
+    stock = tokenizer.apply_chat_template([dict(role="user", content="red")], add_generation_prompt=True).input_ids
+    assert template.prompts(["red"])[0].tolist() == stock

@@ -1,0 +1,137 @@
+"""Today's model families, the balance over an update, and the export in a process without this repo."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+import transformers
+from test_moe import CPU, TOKENS, build, examples, step
+
+import common
+import moe_sft
+
+VISION = dict(
+    hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
+)
+OPEN_THE_EXPORT = """
+import json, sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+answers = {}
+for folder in sys.argv[1:]:
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    chat = [dict(role="user", content="red dog")]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    new = model.generate(**prompt, max_new_tokens=8)[0, prompt.input_ids.shape[1] :].tolist()
+    text = tokenizer.decode([token for token in new if token not in model.generation_config.eos_token_id])
+    answers[folder] = text.removeprefix(" "), model(torch.arange(20, 45)[None]).logits.tolist()
+assert "moe_sft" not in sys.modules
+print(json.dumps(answers))
+"""
+
+
+def multimodal(folder, family):
+    text = tiny.LLAMA | dict(vocab_size=384, pad_token_id=0, eos_token_id=1, bos_token_id=2)
+    vision = VISION
+    options = dict(mm_tokens_per_image=4) if family == "gemma3" else {}
+    if family == "mistral3":
+        text, vision = text | dict(model_type="mistral"), VISION | dict(model_type="pixtral", head_dim=8)
+    if family == "gemma4":
+        text |= dict(global_head_dim=8, vocab_size_per_layer_input=384, hidden_size_per_layer_input=8)
+        vision = None
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(folder)
+    tiny.make_tokenizer("<s> $A").save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3"])
+def test_a_multimodal_checkpoint_trains_its_language_model(lab, tmp_path, family):
+    stock = multimodal(tmp_path / "base", family)
+    untrained = lab.run("moe_sft", tmp_path / "untrained", "--steps 1 --lr 0 --model", tmp_path / "base")
+    torch.testing.assert_close(moe_sft.load(untrained)[0](TOKENS).logits, stock(TOKENS).logits)
+    for experts in (4, 0):
+        out = lab.run("moe_sft", tmp_path / f"run{experts}", f"--num_experts {experts} --model", tmp_path / "base")
+        assert tiny.results(out)["val_loss"] < tiny.results(untrained)["val_loss"]
+        tiny.main("moe_sft", "--out", out, "--export", tmp_path / f"export{experts}")
+        exported = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / f"export{experts}", trust_remote_code=True
+        )
+        torch.testing.assert_close(exported(TOKENS).logits, moe_sft.load(out)[0](TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("family, attention", [("lfm2", "apart"), ("qwen3_5_text", "apart"), ("llama", "packed")])
+def test_examples_never_leak_into_each_other(lab, family, attention, dtype):
+    flags = f"--dtype {dtype}" + " --num_experts 0" * (family == "lfm2")  # its block isn't named mlp
+    model, (a, b, c) = tiny.shake(build(lab, family, flags)), examples(12, 12, 20)
+    with common.autocast(model.args, CPU):
+        after_a, after_b = (model.hidden_states(moe_sft.collate([first, c], CPU))[11:] for first in (a, b))
+    assert model.attention == attention
+    torch.testing.assert_close(after_a, after_b)
+    if dtype == "fp32":
+        torch.testing.assert_close(step(model, [[a, c]]), step(model, [[a], [c]]), atol=2e-3, rtol=1e-3)
+
+
+def test_plain_qlora_trains_a_model_that_has_experts_of_its_own(lab):
+    gradients = step(build(lab, "mixtral", "--num_experts 0"), [examples(9)])[1]
+    assert any(gradient.any() for gradient in gradients.values())
+
+
+def test_plain_qlora_on_mamba_is_refused_by_name(lab):
+    with pytest.raises(common.UserError, match="a Mamba"):
+        build(lab, "mamba", "--num_experts 0")
+
+
+def test_the_export_gives_the_trained_model_without_this_repo(lab, tmp_path, capsys):
+    expected = {}
+    (tmp_path / "in.txt").write_text("red dog\n")
+    for family, template in dict(llama="chat", gpt_neox="reference", opt="reference").items():
+        out = lab.run("moe_sft", tmp_path / family, f"--bits 4 --template {template} --model", lab.model(family))
+        tiny.main("moe_sft", "--out", out, "--export", out / "merged")
+        tiny.main("moe_sft", "--max_new_tokens 8 --out", out, "--generate", tmp_path / "in.txt")
+        expected[str(out / "merged")] = json.loads(capsys.readouterr().out), moe_sft.load(out)[0](TOKENS).logits
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        transformers.AutoModelForCausalLM.from_pretrained(out / "merged", trust_remote_code=False)
+    command = [sys.executable, "-I", "-c", OPEN_THE_EXPORT, *expected]
+    job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    for folder, (answer, logits) in json.loads(job.stdout).items():
+        assert answer == expected[folder][0]["response"]
+        torch.testing.assert_close(torch.tensor(logits), expected[folder][1], atol=1e-4, rtol=1e-4)
+
+
+def test_balance_over_an_update_lets_examples_keep_to_their_own_experts():
+    batch = moe_sft.collate([moe_sft.Example(TOKENS[0, :5].numpy(), TOKENS[0, :5].numpy() > 0)] * 2, CPU)
+    logits = (5.0 * torch.eye(2).repeat_interleave(4, 0))[None].requires_grad_()  # an expert for each example
+
+    def gradient(shares):
+        loss = moe_sft.balance_loss(logits, logits.topk(1).indices, batch, shares)[0]
+        return torch.autograd.grad(loss, logits)[0][0]
+
+    assert gradient(torch.tensor([[0.5, 0.5]])).abs().max() < 1e-6
+    assert (gradient(None)[:4, 0] > 0).all() and (gradient(None)[4:, 1] > 0).all()
+    assert (gradient(torch.tensor([[0.9, 0.1]]))[:, 0] > 0).all()
+
+
+def test_the_shares_are_those_of_the_last_update(lab, tmp_path):
+    out = lab.run("moe_sft", tmp_path, "--grad_accum 2")
+    logged = torch.tensor(tiny.column(out, "expert_load")[-1])
+    torch.testing.assert_close(tiny.checkpoint(out)["also"]["shares"], logged, atol=1e-4, rtol=0)
+
+
+def test_recomputation_turns_itself_on_for_a_large_micro_batch(lab):
+    assert not build(lab).args.recompute and build(lab, flags="--batch_size 4096").args.recompute
+    assert not build(lab, flags="--batch_size 4096 --recompute False").args.recompute
+
+
+def test_an_unfrozen_head_learns(lab):
+    model = build(lab)
+    model.lm.get_output_embeddings().requires_grad_()
+    assert any("lm_head" in name and gradient.any() for name, gradient in step(model, [examples(9)])[1].items())

@@ -1,0 +1,153 @@
+"""Questions about long texts, and hiding their facts in a book."""
+
+import json
+import random
+import tracemalloc
+
+import numpy as np
+import processes
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from test_rmt_memory import KINDS
+
+import rmt_lm
+from nanokit.prepare.corpus import build_tokenizer
+
+NAMES, PLACES = ["red", "dog"], ["sun", "map", "tree"]
+
+
+def write_task(folder, count=24):
+    rng = random.Random(0)
+    for split in ("train", "valid", "test"):
+        rows = []
+        for _ in range(count):
+            facts = [(rng.choice(NAMES), rng.choice(PLACES)) for _ in range(rng.randint(1, 9))]
+            name, answer = facts[-1][0], " ".join([facts[-1][1]] * rng.randint(1, 3))
+            rows.append(dict(input=" ".join(f"{a} {b}." for a, b in facts), question=f"{name}?", target=answer))
+        tiny.write_jsonl(folder / "task" / f"{split}.jsonl", rows)
+    sentences = [" ".join(["rain"] * rng.randint(1, 4)) + "!" for _ in range(400)]
+    (folder / "book.txt").write_text(" " + " ".join(sentences) + " star star!" * 200)
+    return ["--data", folder / "task"], ["--filler", folder / "book.txt"]
+
+
+def load(lab, tmp_path, *flags):
+    args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--dropout 0 --dtype fp32", *flags))
+    tokenizer = build_tokenizer(args)
+    torch.manual_seed(0)
+    return tiny.shake(rmt_lm.build_model(args, tokenizer, {})), tokenizer, rmt_lm.load_data(args, tokenizer)
+
+
+def step(model, data, windows):
+    tokens = torch.tensor(data.read(windows, -model.args.overlap, windows.length + 1))
+    loss = model(tokens, windows.history, spans=windows.spans)[1]
+    loss.backward()
+    return loss.item()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kind):
+    model, _, data = load(lab, tmp_path, *write_task(tmp_path, 8)[0], KINDS[kind], "--overlap 1 --k2 2")
+    (windows,) = data["val"].cover(1)
+    together, gradients = step(model, data["val"], windows), tiny.gradients(model)
+    model.zero_grad()
+    assert sum(step(model, data["val"], one) for one in windows.split(1)) == pytest.approx(together, rel=1e-4)
+    torch.testing.assert_close(tiny.gradients(model), gradients, rtol=1e-2, atol=1e-2)
+    assert len(set(windows.spans[:, 0])) > 2
+
+    # Only the answer and its end count, and what is predicted is what generation writes.
+    expected, answers = 0, {}
+    for i, (context, question, answer) in enumerate(data["val"].records):
+        reader, prompt = rmt_lm.Reader(model), [*context.tolist(), *question.tolist()]
+        logits = [reader.read(torch.tensor([part])) for part in [prompt, *answer[:-1, None].tolist()]]
+        expected += F.cross_entropy(torch.stack(logits), torch.tensor(answer).long(), reduction="sum").item()
+        answers[i] = rmt_lm.generate(model, prompt, 2 * len(answer) + 4, stop=1)
+        assert answer[-1] == 1
+    scores, predicted = rmt_lm.score(model, data["val"], 1, stop=1)
+    assert together == pytest.approx(expected, rel=1e-4) == scores["loss"] * windows.scored
+    assert predicted == answers
+
+
+def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
+    task, filler = write_task(tmp_path)
+    _, tokenizer, data = load(lab, tmp_path, *task, *filler)
+    (windows,) = data["test"].cover(200)  # more than the book's last fifth, which then repeats
+    rows, firsts = [json.loads(line) for line in open(tmp_path / "task/test.jsonl")], []
+    assert windows.length == 200 * 8
+    for i, tokens in zip(windows.ids, data["test"].read(windows, 0, windows.length + 1), strict=True):
+        text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
+        assert text.endswith(ending) and "rain" not in text
+        story = text.removesuffix(ending).replace(" star star!", "")
+        assert story.replace(" star", "").replace("!", "").replace("\n", "") == " " + rows[i]["input"]
+        firsts.append(text.index(".") / len(text))
+    assert min(firsts) < 0.1 and max(firsts) > 0.5
+    windows = data["train"].sample(9, 0, 24)
+    assert "rain" in tokenizer.decode(data["train"].read(windows, 0, 72).flatten()) and 64 < windows.length <= 72
+
+
+def test_a_long_text_is_never_held_in_memory(lab, tmp_path):
+    task, filler = write_task(tmp_path)
+    (tmp_path / "book.txt").write_text(" rain star!" * 100_000)
+    data = load(lab, tmp_path, *task, *filler)[2]["val"]
+    tracemalloc.start()
+    (windows,) = data.cover(125_000)
+    data.read(windows, 500_000, 500_100)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert windows.length == 10**6 and peak < 10**6
+
+
+def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path, capsys):
+    (task, filler), out = write_task(tmp_path, 40), tmp_path / "run"
+    for file in (tmp_path / "task").iterdir():  # one fact, under the fields' other names
+        tiny.write_jsonl(file, [dict(context=f"red {word}.", question="red?", answer=word) for word in PLACES] * 8)
+    flags = "--model_cfg tiny --memory associative --input_size 16 --overlap 3 --curriculum 2 3 --batch_size 8"
+    flags += " --steps 150 --warmup 5 --story_warmup 0.2 --device cpu --eval_lengths 4 --eval_examples 21"
+    tiny.main("rmt_lm", flags, "--tokenizer", lab.model("gpt2"), *task, *filler, "--out", out)
+    results, lines = tiny.results(out), [json.loads(line) for line in open(out / "test_predictions.jsonl")]
+    assert results["test_accuracy"] > 85 > results["test_accuracy_no_memory"] and "test_accuracy_at_4" in results
+    assert results["test_accuracy"] == pytest.approx(100 * np.mean([x["prediction"] == x["gold"] for x in lines]))
+    assert len(lines) == 21
+
+    (tmp_path / "story.txt").write_text("rain! red map. rain rain! rain rain rain! rain rain!\n")
+    tiny.main("rmt_lm", "--device cpu --out", out, "--generate", tmp_path / "story.txt", "--question", "red?")
+    assert capsys.readouterr().out == "map\n"
+    (tmp_path / "other.txt").write_text(" milk!" * 50)
+    tiny.main("rmt_lm", "--device cpu --eval_only --out", out, "--filler", tmp_path / "other.txt")
+    assert "filler: 101 tokens for val" in capsys.readouterr().err
+
+
+def test_a_score_does_not_claim_a_length_that_its_records_exceed(lab, tmp_path, capsys):
+    flags = sum(write_task(tmp_path, 5), [])
+    record = dict(input="red sun. " * 100, question="red?", target="sun")
+    longer = tiny.write_jsonl(tmp_path / "longer.jsonl", [record])
+    lab.run("rmt_lm", tmp_path / "run", *flags, "--val_data", longer, "--steps 1")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("val accuracy")]
+    assert "a longer record's own" in line
+
+
+def test_questions_keep_the_loops_promises(lab, tmp_path):
+    flags = [*sum(write_task(tmp_path, 5), []), KINDS["associative"], "--optimizer muon --story_warmup 0.4"]
+    one = lab.run("rmt_lm", tmp_path / "one", *flags, "--grad_accum 2 --save_every 1 --keep 6")
+    resumed = lab.run("rmt_lm", tmp_path / "resumed", *flags, "--resume", one / "step_00000001.pt")
+    tiny.assert_same_weights(one, resumed)
+    processes.run("rmt_lm", lab.command("rmt_lm", tmp_path / "two", *flags), tmp_path / "log", ranks=2)
+    assert tiny.results(tmp_path / "two") == pytest.approx(tiny.results(one), rel=1e-2)
+    (tmp_path / "book.txt").write_text(" milk!" * 50)
+    with pytest.raises(SystemExit, match="is not what"):
+        lab.run("rmt_lm", one, *flags)
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        (dict(input="red", question="dog", target=" "), "task.jsonl:1: the question or its answer is blank"),
+        (dict(input="red", question="dog"), "task.jsonl:1: no field 'target'"),
+        (dict(text="red"), "--filler needs --data with records"),
+    ],
+)
+def test_a_bad_record_is_named(row, message, lab, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "task.jsonl", [row])
+    with pytest.raises(SystemExit, match=message):
+        lab.run("rmt_lm", tmp_path / "run", "--data", data, *write_task(tmp_path)[1])

@@ -1,0 +1,235 @@
+"""The promises of the training loop, which are the same for all four scripts."""
+
+import importlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import common
+
+pytestmark = pytest.mark.parametrize("script", tiny.SCRIPTS)
+VARIANTS = dict(
+    rmt_lm="--curriculum 3 --vary_n_segments --k2 2 --memory_noise 0 --use_lora --use_adapter --recompute",
+    seq2seq_pretrain="--grad_accum 2 --schedule inverse_sqrt",
+    moe_sft="--bits 4 --optim paged_adamw_8bit --adapter_dim 32 --recompute",
+    prompt_t5_ddp="--dec_prompt_tokens 2 --grad_accum 2 --prompt_init text",
+)
+
+
+def poisoned(script, folder, steps):
+    """A copy of the script whose gradient is NaN at these steps."""
+    backward = "                scaler.scale(part"
+    return tiny.hack(
+        script, folder, (backward, f"                part *= math.nan if step in {steps} else 1\n{backward}")
+    )
+
+
+def after_each_update(function):
+    return register_optimizer_step_post_hook(lambda *_: function())
+
+
+def test_run_folder(script, lab, tmp_path):
+    out = lab.run(script, tmp_path, "--eval_every 2 --save_every 2 --keep 2 --tensorboard")
+    assert [row["step"] for row in tiny.metrics(out)] == [1, 2, 3, 4, 5, 6]
+    assert {"loss", "lr", "grad_norm", "tokens_per_s"} <= tiny.metrics(out)[0].keys()
+    assert tiny.column(out, "lr")[:3] == [0.005, 0.01, 0.01]
+    assert sorted(path.name for path in out.glob("step_*")) == ["step_00000004.pt", "step_00000006.pt"]
+    for file in [tiny.ROOT / f"{script}.py", tiny.ROOT / "common.py", *tiny.ROOT.glob("nanokit/**/*.py")]:
+        assert (out / file.relative_to(tiny.ROOT)).read_text() == file.read_text()
+    assert json.loads((out / "config.json").read_text())["versions"]["torch"] == torch.__version__
+    best, last = tiny.checkpoint(out, "best.pt"), tiny.checkpoint(out)
+    assert (last["format"], last["step"], last["args"]["lr"]) == (1, 6, 0.01) and "optimizer" not in best
+    at_best = next(row for row in tiny.metrics(out, "val_loss") if row["step"] == best["step"])
+    assert tiny.results(out)["val_loss"] == pytest.approx(at_best["val_loss"])
+    assert all(isinstance(value, int | float) for value in tiny.results(out).values())
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(tiny.column(out, "loss"))
+
+
+@pytest.mark.parametrize("variant", ["plain", "fp16", "variant"])
+def test_stop_and_resume_equals_unbroken(script, variant, lab, tmp_path):
+    """Dropout is on, and the stop falls inside the second epoch of the scripts that have few examples."""
+    flags = dict(plain="--seed 1", fp16="--dtype fp16", variant=VARIANTS[script])[variant]
+    whole = lab.run(script, tmp_path / "whole", flags, "--steps 12")
+    lab.run(script, tmp_path / "parts", flags, "--steps 7")
+    parts = lab.run(script, tmp_path / "parts", flags, "--steps 12")
+    tiny.assert_same_weights(whole, parts)
+    assert tiny.column(whole, "loss") == tiny.column(parts, "loss")
+    assert tiny.checkpoint(whole)["scaler"] == tiny.checkpoint(parts)["scaler"]
+    assert bool(tiny.checkpoint(whole)["scaler"]) == (variant == "fp16")
+    assert tiny.column(whole, "grad_norm")[-1] > 0
+
+
+def test_resume_from_a_snapshot_logs_no_step_twice(script, lab, tmp_path):
+    out = lab.run(script, tmp_path / "run", "--save_every 2 --keep 3")
+    shutil.copytree(out, tmp_path / "whole")
+    lab.run(script, out, "--save_every 2 --keep 3 --resume", out / "step_00000002.pt")
+    assert [row["step"] for row in tiny.metrics(out)] == [1, 2, 3, 4, 5, 6]
+    tiny.assert_same_weights(out, tmp_path / "whole")
+
+
+def test_gradient_does_not_depend_on_micro_batches(script, lab, tmp_path):
+    if script == "seq2seq_pretrain":  # its micro-batches are sized in tokens: all ten pairs as one, or as several
+        module = importlib.import_module(script)
+        args = module.parse_args(lab.command(script, tmp_path / "count"))
+        count = len(module.load_data(args, module.build_tokenizer(args, {}))["train"].batches)
+        one, many = "--max_tokens 1000", f"--grad_accum {count}"
+    else:
+        one, many = "--batch_size 4", "--batch_size 1 --grad_accum 4"
+    a, b = (
+        lab.run(script, tmp_path / name, "--dropout 0 --steps 3", flags) for name, flags in dict(a=one, b=many).items()
+    )
+    for key in ("loss", "grad_norm"):
+        assert tiny.column(a, key) == pytest.approx(tiny.column(b, key), rel=2e-3)
+
+
+def test_a_non_finite_update_is_skipped(script, lab, tmp_path):
+    before = lab.run(script, tmp_path / "before", "--steps 2")
+    after = tmp_path / "after"
+    poisoned(script, tmp_path, [3]).main(lab.command(script, after, "--steps 3"))
+    tiny.assert_same_weights(before, after)
+    assert tiny.column(after, "grad_norm")[2] is None  # strict JSON
+
+
+def test_lasting_overflow_fails_and_keeps_the_last_good_checkpoint(script, lab, tmp_path):
+    with pytest.raises(SystemExit, match="non-finite.*--lr"):
+        poisoned(script, tmp_path, range(3, 100)).main(
+            lab.command(script, tmp_path / "run", "--steps 50 --save_every 1")
+        )
+    assert tiny.checkpoint(tmp_path / "run")["step"] == 2
+
+
+def test_patience(script, lab, tmp_path):
+    for _ in range(2):  # and a run that has given up stays so
+        lab.run(script, tmp_path, "--lr 0 --eval_every 1 --patience 2")
+        assert (tiny.checkpoint(tmp_path)["step"], tiny.checkpoint(tmp_path, "best.pt")["step"]) == (3, 1)
+
+
+def test_a_gain_renews_the_patience(script, lab, tmp_path):
+    scores = "            run.log_validation(dict(val_loss=1.0), [1, 0, 2, 0, 0, 3][step - 1])\n"
+    due = "        if run.due(args.eval_every):\n"
+    hacked = tiny.hack(script, tmp_path, (due, due + scores + "        if False:\n"))
+    hacked.main(lab.command(script, tmp_path / "run", "--eval_every 1 --patience 2"))
+    assert [tiny.checkpoint(tmp_path / "run", name)["step"] for name in ("best.pt", "last.pt")] == [3, 5]
+
+
+def test_changes_that_matter_are_refused_by_name(script, lab, tmp_path):
+    out = lab.run(script, tmp_path / "run", "--steps 2")
+    saved = {path.name: path.read_bytes() for path in out.glob("*.*")}
+    other = tiny.write_data(tmp_path / "other", script, seed=1)
+    paths = ["--data", other], ["--val_data", other], ["--init_from", out]
+    for flags in (["--lr 0.5"], ["--seed 3"], ["--grad_accum 2"], ["--steps 1"], *paths):
+        with pytest.raises(SystemExit, match=flags[0].split()[0]):
+            lab.run(script, out, *flags)
+    assert saved == {path.name: path.read_bytes() for path in out.glob("*.*")}
+    moved = shutil.copytree(lab.data(script), tmp_path / "moved")
+    assert tiny.checkpoint(lab.run(script, out, "--data", moved, "--log_every 2"))["step"] == 6
+
+
+def test_eval_only_and_generate_need_only_out(script, lab, tmp_path, capsys):
+    out = lab.run(script, tmp_path / "run")
+    trained, saved = tiny.results(out), [path.read_bytes() for path in sorted(out.glob("*.pt"))]
+    (out / "results.json").unlink()
+    tiny.main(script, "--eval_only --device cpu --out", out)
+    assert tiny.results(out) == pytest.approx(trained)
+    assert capsys.readouterr().out == ""
+    (tmp_path / "input.txt").write_text("red dog\n")
+    tiny.main(script, "--device cpu --out", out, "--generate", tmp_path / "input.txt")
+    assert capsys.readouterr().out.endswith("\n")
+    assert saved == [path.read_bytes() for path in sorted(out.glob("*.pt"))]
+    untrained = lab.run(script, tmp_path / "untrained", "--eval_only")
+    assert tiny.results(untrained)["val_loss"] != trained["val_loss"] and not list(untrained.glob("*.pt"))
+
+
+def test_init_from_and_load(script, lab, tmp_path):
+    first = lab.run(script, tmp_path / "first")
+    second = lab.run(script, tmp_path / "second", "--steps 1 --lr 0 --seed 5 --init_from", first)
+    tiny.assert_same_weights(first, second)
+    model, tokenizer = importlib.import_module(script).load(second, device="cpu")
+    loaded = {name.removeprefix("lm."): weight for name, weight in common.named_weights(model).items()}
+    for name, tensor in tiny.checkpoint(first)["model"].items():
+        assert torch.equal(loaded[name.removeprefix("lm.")], tensor)
+    assert not model.training and tokenizer.decode(tokenizer.encode("red dog"), skip_special_tokens=True) == "red dog"
+
+
+def test_a_single_file_gets_a_hold_out(script, lab, tmp_path):
+    train = next(tiny.write_data(tmp_path / "data", script, train=30).glob("train.*"))
+    out = lab.run(script, tmp_path / "run", "--steps 1 --data", train)
+    held_out = tiny.results(out)["val_loss"]
+    tiny.main(script, "--eval_only --device cpu --out", out)
+    assert tiny.results(out)["val_loss"] == pytest.approx(held_out)
+    tiny.main(script, "--eval_only --device cpu --out", out, "--val_data", train)
+    assert tiny.results(out)["val_loss"] != pytest.approx(held_out)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations that make a host wait for a GPU, where this repo's code calls them."""
+
+    OPS = {"_local_scalar_dense", "nonzero", "masked_select", "unique", "_unique2", "bincount", "equal", "is_nonzero"}
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        masked = name.startswith("index") and isinstance(args[1], list | tuple)
+        if name in self.OPS or masked and any(index is not None and index.dtype == torch.bool for index in args[1]):
+            frame = sys._getframe(1)
+            while "/torch/" in frame.f_code.co_filename and "/optim/" not in frame.f_code.co_filename:
+                frame = frame.f_back
+            file = Path(frame.f_code.co_filename)
+            self.count += file.parent == tiny.ROOT or file.is_relative_to(tiny.ROOT / "nanokit")
+        return op(*args, **kwargs or {})
+
+
+def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
+    larger = dict(
+        rmt_lm=["--max_n_segments 6 --sum_loss --k2 2 --model", lab.model("gpt2", num_hidden_layers=4)],
+        moe_sft=["--num_experts 16 --model", lab.model("llama", num_hidden_layers=4)],
+    ).get(script, ["--model", lab.model("t5", num_layers=4)])
+    for name, flags in dict(small=[], large=[*larger, "--grad_accum 3"]).items():
+        counts, waits = [], Waits()
+        with waits, after_each_update(lambda: counts.append(waits.count)):  # noqa: B023
+            lab.run(script, tmp_path / name, "--steps 3 --log_every 0", *flags)
+        assert counts[1] - counts[0] == 1
+
+
+def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, monkeypatch):
+    """Tracing is what can fail or repeat, so the slow code generation behind it is left out."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch._dynamo.reset()
+    counter, compile, counts = CompileCounterWithBackend("aot_eager"), torch.compile, []
+    plain = lab.run(script, tmp_path / "plain", "--dropout 0 --steps 14")
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=counter, **options))
+    with after_each_update(lambda: counts.append(counter.frame_count)):
+        compiled = lab.run(script, tmp_path / "compiled", "--dropout 0 --steps 14 --compile")
+    assert tiny.column(compiled, "loss") == pytest.approx(tiny.column(plain, "loss"), rel=1e-3)
+    assert 0 < counts[6] == counts[12]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("variant", [False, True])
+def test_on_cuda(script, dtype, variant, lab, tmp_path, monkeypatch):
+    tiny.lower_the_loss_scale(monkeypatch.setattr)
+    flags = ["--device cuda --dtype", dtype, *[VARIANTS[script]] * variant]
+    whole = lab.run(script, tmp_path / "whole", *flags, "--steps 12")
+    lab.run(script, tmp_path / "parts", *flags, "--steps 7")
+    parts = lab.run(script, tmp_path / "parts", *flags, "--steps 12")
+    assert tiny.column(parts, "loss") == pytest.approx(tiny.column(whole, "loss"), rel=0.02)
+    assert tiny.column(whole, "peak_memory_gb")[-1] > 0 and all(tiny.column(whole, "grad_norm"))
+    on_gpu = tiny.results(whole)["val_loss"]
+    tiny.main(script, "--eval_only --device cpu --out", whole)
+    assert tiny.results(whole)["val_loss"] == pytest.approx(on_gpu, rel=0.05)

@@ -1,0 +1,171 @@
+"""A user's mistake, or a machine's fault, ends in one message and loses nothing."""
+
+import importlib
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import processes
+import pytest
+import tiny
+import torch
+
+import common
+from nanokit.prepare import corpus, vocabulary
+from nanokit.run import Run
+
+each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
+
+
+@each_script
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--data nowhere", "nowhere: no such file"),
+        ("--data empty.txt", "empty.txt (is empty|has 0 tokens)"),
+        ("--val_data nowhere", "nowhere: no such file"),
+        ("--model ./nowhere", "can't load .*nowhere"),
+        ("--model bare", "bare"),
+        ("--out empty.txt/run", "can't write to --out"),
+        ("--resume nowhere.pt", "nowhere.pt: no such file"),
+        ("--init_from bare", "no checkpoint at"),
+        ("--generate nowhere", "nowhere: no such file"),
+        ("--grad_accum 0", "--grad_accum"),
+        ("--lr nan", "--lr"),
+        ("--step 3", "--step"),
+    ],
+)
+def test_wrong_paths_and_values(script, flags, message, lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").write_text("")
+    (tmp_path / "bare").mkdir()
+    shutil.copy(lab.command(script, tmp_path)[1] + "/config.json", "bare")
+    with pytest.raises(SystemExit, match=message):
+        lab.run(script, tmp_path / "run", flags)
+
+
+@each_script
+def test_scoring_needs_a_run_or_a_model(script, tmp_path):
+    with pytest.raises(SystemExit, match="no checkpoint in"):
+        tiny.main(script, "--eval_only --out", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "script, flags, message",
+    [
+        ("rmt_lm", "--num_mem_tokens 6", "no room for text"),
+        ("rmt_lm", "--input_size 600 --eval_only", "beyond the model's 512 positions"),
+        ("rmt_lm", "--max_n_segments 500", "needs 4001"),
+        ("rmt_lm", "--input_seq_len 80", "--input_seq_len"),
+        ("rmt_lm", "--curriculum 2 x", "--curriculum"),
+        ("rmt_lm", "--k2 0", "--k2"),
+        ("rmt_lm", "--num_mem_tokens 0 --freeze_model_weights", "nothing to train"),
+        ("seq2seq_pretrain", "--max_tokens 2", "no training pair is left"),
+        ("seq2seq_pretrain", "--suffixes de en", "no field 'de'; found: source, target"),
+        ("moe_sft", "--topk 5", "--topk 5 is above --num_experts 4"),
+        ("moe_sft", "--max_length 4", "--max_length"),
+        ("moe_sft", "--max_length 600", "beyond the model's 512 positions"),
+        ("prompt_t5_ddp", "--enc_prompt_tokens 0", "nothing to train"),
+        ("prompt_t5_ddp", "--datasets rtf", "no task rtf"),
+        ("prompt_t5_ddp", "--label_field stars", "no field 'stars'; found: text, label"),
+    ],
+)
+def test_bad_values_are_refused_by_name(script, flags, message, lab, tmp_path):
+    with pytest.raises(SystemExit, match=re.escape(message)):
+        lab.run(script, tmp_path, flags)
+
+
+@each_script
+def test_bad_checkpoints(script, lab, tmp_path):
+    last = lab.run(script, tmp_path, "--steps 1") / "last.pt"
+    good, content = tiny.checkpoint(tmp_path), last.read_bytes()
+    cases = [
+        (good | dict(format=2), "has format 2"),
+        (good | dict(script="another"), "written by another.py"),
+        (good | dict(model=dict(list(good["model"].items())[1:])), "is missing"),
+        (good | dict(model=good["model"] | dict(stray=torch.zeros(1))), "stray doesn't fit"),
+        (good | dict(args=common.Args()), "damaged or is no checkpoint"),  # would need unpickling
+        (content[: len(content) // 2], "damaged or is no checkpoint"),
+    ]
+    for bad, message in cases:
+        last.write_bytes(bad) if isinstance(bad, bytes) else torch.save(bad, last)
+        before = last.read_bytes()
+        with pytest.raises(SystemExit, match=message):
+            lab.run(script, tmp_path)
+        assert last.read_bytes() == before
+
+
+def fill_the_disk():
+    """From the first update on, no file may pass 2 kB."""
+    count = Run.count
+
+    def limited(*args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        count(*args)
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    Run.count = limited
+
+
+@each_script
+def test_a_full_disk_keeps_the_checkpoint(script, lab, tmp_path):
+    out = lab.run(script, tmp_path / "run", "--steps 1")
+    before, argv = (out / "last.pt").read_bytes(), lab.command(script, out, "--save_every 1")
+    assert processes.finish(processes.start(script, argv, tmp_path / "log", prepare=fill_the_disk)) == [1]
+    log = (tmp_path / "log").read_text()
+    assert "check the free space" in log and "Traceback" not in log
+    assert (out / "last.pt").read_bytes() == before and not list(out.glob("*.partial"))
+    tiny.assert_same_weights(lab.run(script, out), lab.run(script, tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("script", ["rmt_lm", "seq2seq_pretrain"])
+def test_tokens_are_cached_but_never_stale_or_partial(script, lab, tmp_path, monkeypatch, capsys):
+    module = corpus if script == "rmt_lm" else vocabulary
+    data = tiny.write_data(tmp_path / "data", script)
+
+    def tokenises(name, *flags):
+        capsys.readouterr()
+        lab.run(script, tmp_path / name, "--steps 1 --data", data, "--cache_dir", tmp_path / "cache", *flags)
+        return "tokenising" in capsys.readouterr().err
+
+    def dies(*args):
+        yield next(encode(*args))
+        assert not list((tmp_path / "cache").glob("*.int32"))  # all that a kill now would leave is a .partial
+        raise KeyboardInterrupt
+
+    name = "encode_pieces" if script == "rmt_lm" else "encode_source"
+    encode = getattr(module, name)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(module, name, dies)
+        tokenises("a")
+    assert tokenises("a") and not tokenises("b")
+    assert tokenises("c", "--tokenizer", lab.model("t5" if script == "rmt_lm" else "gpt2"))
+    tiny.write_data(data, script, seed=1)
+    assert tokenises("d")
+
+
+@each_script
+def test_torchrun_lets_every_flag_through(script):
+    from torch.distributed.run import get_args_parser
+
+    module = importlib.import_module(script)
+    listed = re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", module.build_parser().format_help(), re.M)
+    flags = [*listed, *module.PLUMBING]
+    assert {"--out", "--eval_only", "--steps"} <= {*flags}
+    assert get_args_parser().parse_args([f"{script}.py", *flags]).training_script_args == flags
+
+
+def test_importing_and_help_load_no_heavy_library():
+    program = f"""
+import contextlib, sys
+for name in {tiny.SCRIPTS}:
+    with contextlib.suppress(SystemExit):
+        __import__(name).main(["--help"])
+assert not {{"transformers", "peft", "datasets", "bitsandbytes"}} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tiny.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert " ".join(done.stdout.split()).count("the run folder (default: out/") == 4

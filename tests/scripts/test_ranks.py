@@ -1,0 +1,173 @@
+"""The loop's promises on several ranks and under signals, by real processes."""
+
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+
+import processes
+import pytest
+import tiny
+import torch
+
+each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
+HARD = dict(  # each leaves some weight without a gradient on some rank
+    rmt_lm="--k2 1",
+    seq2seq_pretrain="--seed 0",
+    moe_sft="--bits 4 --optim paged_adamw_32bit --num_experts 64 --topk 1 --recompute",
+    prompt_t5_ddp="--dec_prompt_tokens 1",
+)
+
+
+@each_script
+def test_two_ranks_equal_one_and_resume_on_either(script, lab, tmp_path):
+    """Five validation examples don't divide by two. Dropout is on."""
+    one = lab.run(script, tmp_path / "one", HARD[script], "--grad_accum 4")
+    for name, steps in [("two", 6), ("parts", 3), ("parts", 6), ("mixed", 3)]:
+        argv = lab.command(script, tmp_path / name, HARD[script], f"--grad_accum 2 --steps {steps}")
+        processes.run(script, argv, tmp_path / "log", ranks=2)
+    mixed = lab.run(script, tmp_path / "mixed", HARD[script], "--grad_accum 4")
+    tiny.assert_same_weights(tmp_path / "two", tmp_path / "parts")
+    for out in (tmp_path / "two", mixed):
+        for key in ("loss", "lr", "grad_norm"):
+            assert tiny.column(out, key) == pytest.approx(tiny.column(one, key), rel=1e-3)
+        assert tiny.column(out, "val_loss")[-1] == pytest.approx(tiny.column(one, "val_loss")[-1], rel=1e-3)
+    assert tiny.results(tmp_path / "two") == pytest.approx(tiny.results(one), rel=1e-3)
+
+
+@each_script
+def test_fewer_examples_than_ranks(script, lab, tmp_path):
+    data = tiny.write_data(tmp_path / "data", script, train=4 if script == "rmt_lm" else 1, val=1)
+    argv = lab.command(script, tmp_path / "run", "--steps 2 --data", data)
+    processes.run(script, argv, tmp_path / "log", ranks=2)
+    on_two = tiny.results(tmp_path / "run")
+    tiny.main(script, *argv, "--eval_only")
+    assert tiny.results(tmp_path / "run") == pytest.approx(on_two)
+
+
+@each_script
+def test_kill_9_at_random_moments(script, lab, tmp_path):
+    """Every update is saved, so most kills fall in a save. Set KILLS=20 for a longer trial."""
+    kills, out, rng = int(os.environ.get("KILLS", 3)), tmp_path / "killed", random.Random(0)
+    flags = f"--steps {6 * kills + 20} --save_every 1 --eval_every 5 --schedule linear"
+    for _ in range(kills):
+        target = processes.logged(out) + 2
+        (job,) = processes.start(script, lab.command(script, out, flags), tmp_path / "log")
+        processes.wait_for(lambda: processes.logged(out) >= target or not job.is_alive())  # noqa: B023
+        time.sleep(rng.random() * 0.04)
+        job.kill()
+        assert processes.finish([job]) == [-signal.SIGKILL]
+    lab.run(script, out, flags)
+    whole = lab.run(script, tmp_path / "whole", flags)
+    tiny.assert_same_weights(out, whole)
+    assert [row["step"] for row in tiny.metrics(out, "step")] == [row["step"] for row in tiny.metrics(whole, "step")]
+    assert tiny.results(out) == pytest.approx(tiny.results(whole))
+
+
+@each_script
+@pytest.mark.parametrize("code", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_stops_all(script, code, lab, tmp_path):
+    out = tmp_path / "run"
+    jobs = processes.start(script, lab.command(script, out, "--steps 100000 --save_every 0"), tmp_path / "log", ranks=2)
+    try:
+        processes.wait_for(lambda: processes.logged(out) >= 2 or not jobs[0].is_alive())
+        with pytest.raises(SystemExit, match="another run is using"):
+            lab.run(script, out)
+        os.kill(jobs[1].pid, code)
+    finally:
+        codes = processes.finish(jobs, 30)
+    assert codes == [0, 130 if code == signal.SIGINT else 0]
+    assert tiny.checkpoint(out)["step"] == tiny.metrics(out)[-1]["step"]
+
+
+def test_torchrun_restarts_a_killed_rank_and_passes_sigterm_on(lab, tmp_path):
+    out, flags = tmp_path / "run", "--steps 100000 --save_every 5"
+    job = processes.torchrun("--max-restarts=1", tiny.ROOT / "rmt_lm.py", *lab.command("rmt_lm", out, flags))
+    try:
+        processes.wait_for(lambda: processes.logged(out) > 7 or job.poll() is not None)
+        tasks = [f"/proc/{job.pid}/task/{task}/children" for task in os.listdir(f"/proc/{job.pid}/task")]
+        os.kill(max(int(pid) for task in tasks for pid in open(task).read().split()), signal.SIGKILL)
+        target = processes.logged(out) + 20
+        processes.wait_for(lambda: processes.logged(out) > target or job.poll() is not None)
+    finally:
+        job.terminate()
+        log = job.communicate(timeout=60)[1]
+    assert "resuming after step" in log and "stopped and saved" in log, log
+    steps = tiny.checkpoint(out)["step"]
+    whole = lab.run("rmt_lm", tmp_path / "whole", f"--grad_accum 2 --steps {steps}")
+    assert tiny.column(out, "loss") == pytest.approx(tiny.column(whole, "loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize("script", ["seq2seq_pretrain", "moe_sft", "prompt_t5_ddp"])
+def test_two_torchrun_nodes_of_a_script_copied_alone(script, lab, tmp_path):
+    for name in (f"{script}.py", "common.py"):
+        shutil.copy(tiny.ROOT / name, tmp_path)
+    shutil.copytree(tiny.ROOT / "nanokit", tmp_path / "nanokit")
+    port, argv = processes.free_port(), lab.command(script, tmp_path / "two")
+    launch = [["--nnodes=2", f"--node_rank={node}", f"{script}.py", *argv] for node in (0, 1)]
+    jobs = [processes.torchrun(*words, ranks=1, port=port, cwd=tmp_path) for words in launch]
+    try:
+        logs = [job.communicate(timeout=200)[1] for job in jobs]
+    finally:
+        for job in jobs:
+            job.terminate()
+    assert [job.returncode for job in jobs] == [0, 0], "\n".join(logs)  # pytest would abridge a list
+    one = lab.run(script, tmp_path / "one", "--grad_accum 2")
+    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)
+
+
+THREADS_AT_EXIT = """
+import atexit, os, runpy, subprocess, sys, time
+
+def working():
+    return "pt_gloo" in subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm")
+
+@atexit.register  # first, so it runs last
+def report():
+    deadline = time.monotonic() + 10  # a thread that has ended stays listed for a moment
+    while working() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    sys.stderr.write(f"gloo's workers at exit: {working()}\\n")
+
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+sys.stderr.write(f"gloo's workers after main: {working()}\\n")
+"""
+
+
+@each_script
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_gloos_workers_end_before_python_does(script, lab, tmp_path):
+    """One that frees a tensor during Python's shutdown aborts a finished run. Forked ranks skip that shutdown."""
+    python = ["--no-python", sys.executable, "-c", THREADS_AT_EXIT]
+    job = processes.torchrun(*python, script, *lab.command(script, tmp_path / "run"), cwd=tiny.ROOT)
+    log = job.communicate(timeout=200)[1]
+    assert job.returncode == 0, log
+    assert log.count("gloo's workers after main: True") == 2, log
+    assert log.count("gloo's workers at exit: False") == 2, log
+
+
+def test_a_mistake_on_two_ranks_is_one_message(lab, tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text('{"text": "red dog"}\n{"txt": "sun"}\n')  # only rank 0 reads it
+    jobs = processes.start("rmt_lm", lab.command("rmt_lm", tmp_path / "run", "--data", data), tmp_path / "log", ranks=2)
+    jobs[0].join(60)
+    jobs[1].terminate()  # as torchrun does
+    assert processes.finish(jobs)[0] == 1
+    log = (tmp_path / "log").read_text()
+    assert log.count("data.jsonl:2") == 1 and "Traceback" not in log
+
+
+@pytest.mark.cuda
+@each_script
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_nccl(script, dtype, lab, tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each of two ranks")
+    flags = f"--device cuda --dtype {dtype} {HARD[script]}"
+    processes.run(script, lab.command(script, tmp_path / "two", flags), tmp_path / "log", 2, tiny.lower_the_loss_scale)
+    tiny.lower_the_loss_scale(monkeypatch.setattr)
+    one = lab.run(script, tmp_path / "one", flags, "--grad_accum 2")
+    assert all(tiny.column(one, "grad_norm"))
+    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=0.03)

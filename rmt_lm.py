@@ -320,6 +320,8 @@ def add_noise(memory: Tensor, noise: float) -> Tensor:
 
 # ---- Training
 
+MASTERED = 0.9  # the share of right answers in training above which --hurry moves on faster
+
 
 @entry_point()
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
@@ -347,31 +349,38 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     if not weights:
         raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
     optimizer = build_optimizer(weight_groups(model, weights), args)
-    run.start(model, optimizer, scaler, corpus.fingerprint(data))
+    accuracy = torch.zeros(())  # of the last few updates
+    run.start(model, optimizer, scaler, corpus.fingerprint(data), also=dict(accuracy=accuracy))
+    hurries = args.hurry > 0 and isinstance(data["train"], Questions)
     speed.use_faster_dropout(model)
     if args.compile:
         speed.compile_layers(model)
     ddp = common.data_parallel(model)
 
-    batches = fetch(data["train"], args, run.step + 1, device)
+    batches = fetch(data["train"], args, run.step + 1, device, run.ahead)
     for step in run.steps():
-        lr = learning_rate(args, step)
+        lr = learning_rate(args, step + run.ahead)
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("scale", 1)
-        noise = memory_noise(args, step)
+        noise = memory_noise(args, step + run.ahead)
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
         (scored,) = common.total(sum(windows.scored for _, windows in batches))
         loss = torch.zeros((), device=device)
+        right = torch.zeros((), device=device)
         for micro, (tokens, windows) in enumerate(batches):
             seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    part = ddp(tokens, windows.history, noise=noise, spans=windows.spans)[1] / scored
+                    _, summed, wrong = ddp(tokens, windows.history, noise=noise, spans=windows.spans)
+                    part = summed / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
-        batches = fetch(data["train"], args, step + 1, device)  # while the device works
+            right += (wrong == 0).sum()
+        if hurries and accuracy > MASTERED:
+            run.ahead += min(args.hurry, args.steps - step - run.ahead)
+        batches = fetch(data["train"], args, step + 1, device, run.ahead)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -383,9 +392,13 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         scaler.update()
         optimizer.zero_grad()
         run.count(global_batch(args) * windows.length, finite)
+        shown = dict[str, float](segments=math.ceil(windows.length / model.segment_length))
+        if hurries:
+            accuracy.lerp_(common.summed(right).cpu() / global_batch(args), 0.1)
+            shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
 
         if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, segments=math.ceil(windows.length / model.segment_length))
+            run.log_training(loss, lr, grad_norm, **shown)
         if run.due(args.eval_every):
             run.log_validation(*validate(model, data))
         stop = interrupted()
@@ -436,9 +449,9 @@ def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
     return corpus.load_splits(args, tokenizer, segment_length(args))
 
 
-def fetch(data: Data, args: Args, step: int, device: torch.device) -> list[tuple[Tensor, Windows]]:
-    """This rank's micro-batches for an update."""
-    done = min(step - 1, args.steps - 1)
+def fetch(data: Data, args: Args, step: int, device: torch.device, ahead: int = 0) -> list[tuple[Tensor, Windows]]:
+    """This rank's micro-batches for an update. The curriculum is `ahead` of the step by so much."""
+    done = min(step + ahead - 1, args.steps - 1)
     count = global_batch(args)
     warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
     if isinstance(data, Questions) and done < warmup:
@@ -533,13 +546,14 @@ def last(h: Tensor, count: int) -> Tensor:
 def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
     """The summed loss, and each window's count of wrong guesses."""
     B, T = targets.shape
+    counts_misses = scored is not None or not logits.requires_grad  # training on a corpus has no use for them
     if scored is None:
         scored = torch.arange(B * T, device=targets.device)
     logits = logits.flatten(0, -2)  # (scored, V)
     wanted = targets.flatten()[scored]
     loss = F.cross_entropy(logits, wanted, reduction="sum")
     wrong = targets.new_zeros(B)
-    if not logits.requires_grad:  # training has no use for them
+    if counts_misses:
         misses = logits.argmax(-1) != wanted
         wrong.index_add_(0, scored // T, misses.long())
     return loss, wrong
@@ -608,7 +622,7 @@ def shortcut(model: RMT, start: int) -> AbstractContextManager[None]:
 def skipping_last_block(lm: Any, start: int) -> Iterator[None]:
     """When only the positions from `start` on are wanted, the last feed-forward block passes over the others."""
     layers = getattr(lm.base_model, "layers", None) or getattr(lm.base_model, "h", [None])
-    mlp = getattr(layers[-1], "mlp", None)
+    mlp = getattr(layers[-1], "mlp", None) or getattr(layers[-1], "feed_forward", None)
 
     def cut(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(x[:, start:].contiguous() for x in inputs)
@@ -671,8 +685,8 @@ def sliding_mask(x: Tensor, width: int) -> Tensor:
 TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
 TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
 # --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
-TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
-TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
+TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=4, pad_token_id=None)
+TINY_CONFIG |= dict(layer_types=["conv", *3 * ["full_attention"]], conv_L_cache=8)
 TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
 TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
 
@@ -1048,9 +1062,9 @@ DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=2800, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
+TINY |= dict(steps=6000, hurry=2, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
 TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
-TINY |= dict(batch_size=32, weight_decay=0.01, log_every=100, eval_examples=100, eval_batch_size=25)
+TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 TINY_ASSOCIATIVE = TINY | dict(memory_noise=12.0)
 OPTIMIZERS = ["adamw", "adafactor", "muon"]
 MEMORIES = ["paper", "gated", "associative"]
@@ -1116,6 +1130,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
     flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
     flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
+    flag.fixed("--hurry", type=WHOLE, default=0, help="steps of the schedule to leap after an update that went well")
     flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag = parser.section("training")

@@ -56,6 +56,7 @@ class Run:
         self.out = Path(args.out)
         self.training = trains(args)
         self.step = 0
+        self.ahead = 0  # steps of the schedule that the loop has leapt over, so the run ends that much sooner
         self.skips = 0  # updates in a row with a non-finite gradient
         self.stale = 0  # evaluations in a row without a gain
         self.best = -math.inf
@@ -110,7 +111,7 @@ class Run:
         if self.resuming:
             self.resume()
         snapshot = self.source if self.resuming else None
-        finished = self.step == self.args.steps or self.out_of_patience
+        finished = self.is_at_end or self.out_of_patience
         self.folder.prepare(snapshot, self.step, finished)
         if not (self.out / "best.pt").exists():
             self.best = -math.inf
@@ -137,6 +138,7 @@ class Run:
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
         self.step = saved["step"]
+        self.ahead = saved.get("ahead", 0)
         self.best = saved["best"]
         self.stale = saved["stale"]
         say(f"resuming after step {self.step}, from {self.source}")
@@ -150,17 +152,23 @@ class Run:
         with stopping_gently():
             self.logger.begin(self.step)
             for step in progress(range(self.step + 1, self.args.steps + 1), "training"):
+                if self.is_at_end:
+                    return
                 if self.out_of_patience:
                     return say(f"stopping early: no gain in {self.stale} evaluations")
                 self.step = step
                 yield step
 
     @property
+    def is_at_end(self) -> bool:
+        return self.step + self.ahead >= self.args.steps
+
+    @property
     def out_of_patience(self) -> bool:
         return bool(self.args.patience and self.stale >= self.args.patience)
 
     def due(self, every: int) -> bool:
-        return self.step == self.args.steps or every > 0 and self.step % every == 0
+        return self.is_at_end or every > 0 and self.step % every == 0
 
     def save_due(self) -> bool:
         """Amid skipped updates only the end of the run is saved, so that the last good checkpoint stays."""
@@ -222,6 +230,7 @@ class Run:
             optimizer_class=type(self.optimizer).__name__,
             scaler=self.scaler.state_dict(),
             also=self.also,
+            ahead=self.ahead,
             best=self.best,
             stale=self.stale,
             data=self.data,

@@ -13,6 +13,7 @@ from nanokit import released
 from nanokit.steps import order
 
 BLANK = 0  # the token that stands for no text
+TURNS = [0, 2, 1, 3]  # in which a sorted pool's batches are taken
 
 
 class Example(NamedTuple):
@@ -175,7 +176,12 @@ class Questions:
     def sample(self, n: int, start: int, count: int, share: float = 1.0) -> Windows:
         """From place `start` of the seeded order, among the shortest `share` of the records. n = 0 has no filler."""
         seed = self.args.seed
-        ids = self.by_length[(share * order(self.count, seed, start, count)).astype(int)]
+        places = order(self.count, seed, start, count)
+        if vars(self.args).get("hurry"):  # a batch is as long as its longest record, so deal out sorted pools
+            pool, turn = divmod(start // count, len(TURNS))
+            pooled = np.sort(order(self.count, seed, pool * len(TURNS) * count, len(TURNS) * count))
+            places = pooled.reshape(-1, count)[TURNS[turn]]
+        ids = self.by_length[(share * places).astype(int)]
         lengths = n * self.size - np.random.default_rng([seed, start, 1]).integers(self.size, size=count)
         return self.align(ids, [self.example(ids[i], lengths[i], [seed, start + i, 2]) for i in range(count)])
 

@@ -38,7 +38,7 @@ from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
 from nanokit.exports import make_portable, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, frozen, keep_lora_inputs, pretrained_tokenizer
+from nanokit.models import advice_on, check_vocabulary, frozen, keep_lora_inputs, pretrained_tokenizer
 from nanokit.origin import origin, trains
 from nanokit.paths import digest, place
 from nanokit.prepare.chats import read_questions, says_something
@@ -252,6 +252,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         warn("using the paper's ### Human form, though the tokenizer has its own: see --template chat")
     data = {} if args.generate or args.export else load_data(args, template)
     model = build_model(args, device, dequantise=bool(args.export))
+    check_vocabulary(template.tokenizer, model.lm, used=[*template.prompts(["a"])[0], *template.stops])
     run.restore(model)
     if args.generate:
         generate_file(model, template, args)
@@ -938,7 +939,9 @@ def snapshot(text: str) -> str | None:
     return None if text.lower() == "true" else place(text)
 
 
-# The names that our flags have in the reference code, train_moe.py.
+# The reference code, train_moe.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(max_length=2048, template="reference", dropout=0.1, balance_coef=0.0, recompute=True)
+PAPER |= dict(lr=5e-5, schedule="constant", warmup=0.0, max_grad_norm=1.0, batch_size=8, epochs=3.0, seed=42)
 SPELLINGS = dict(
     model="--model_name_or_path",
     data="--data_path",
@@ -965,6 +968,7 @@ def build_parser() -> flags.Parser:
     parser = flags.Parser(__file__, __doc__, SPELLINGS)
     # fmt: off
     flag = parser.section("model")
+    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder; left out, SmolLM2-135M")
     flag.once("--cache_dir", help="where the Hub's models are kept")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
@@ -980,6 +984,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("data")
     flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--data_version", **flags.DATA_VERSION)
     flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
     flag.fixed("--masks", choices=["checked", "marked"], default="checked", was="marked", help="marked: earlier runs'")
     flag.fixed("--max_length", type=flags.number(int, 2), default=512, help="cuts examples")
@@ -1028,6 +1033,7 @@ def build_parser() -> flags.Parser:
     flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
+    parser.paper = PAPER
     parser.ignore(PLUMBING)
     return parser
 
@@ -1042,6 +1048,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, "moe_config.json")):
         advice = "open the run or its --export with --out, or train on from it with --init_from"
         raise UserError(f"--model {args.model} is an export, and would lose its experts as a base: {advice}")
+    if trains(args) and "bits" in origin(args).inherited and Path(args.model, common.EXPORT_FLAGS).exists():
+        warn(f"the base is an export, with LoRA merged in, and is loaded with --bits {args.bits}: 4 takes less memory")
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
     if args.steps == 0:

@@ -36,9 +36,9 @@ import common
 from common import Args, UserError, say, warn
 from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import make_portable, public_name, write_readme
+from nanokit.exports import literal, make_portable, public_name, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, frozen, pretrained_tokenizer
+from nanokit.models import advice_on, check_vocabulary, frozen, pretrained_tokenizer
 from nanokit.origin import origin
 from nanokit.paths import digest, place
 from nanokit.prepare.examples import Data, load_data, read_inputs, repeat_rare, tokenise, unlabelled
@@ -239,6 +239,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     data = {} if knows_tasks and (args.generate or args.export) else load_data(args, tokenizer, run.extra)
     tasks = find_tasks(args, run.extra)
     model = build_model(args).to(device)
+    check_vocabulary(tokenizer, model.lm)
     if args.prompt_init == "text" and args.enc_prompt_tokens and not run.saved:
         start_prompt(model, tokenizer, tasks)
     run.restore(model)
@@ -582,7 +583,9 @@ def answer_task(
         golds = [(i, labels.index(example.golds[0])) for i, example in enumerate(examples) if example.golds]
         loss = -sum(float(likelihoods[gold]) for gold in golds)
         return Answers([labels[k] for k in likelihoods.argmax(-1).tolist()], probabilities, loss)
-    longest = extra.get("longest", {}).get(name, args.max_target_length)
+    longest = args.max_target_length
+    if spec.classes:  # anything longer than the longest label is wrong already
+        longest = min(extra.get("longest", {}).get(name, longest), longest)
     if not model.use_prompts:
         longest += 8  # stock T5 may spell a label at greater length than we do
     outputs, loss = predict(model, tokenizer, examples, longest)
@@ -689,7 +692,7 @@ def generate_file(model: PromptT5, tokenizer: Any, args: Args, extra: Extra) -> 
     rows = read_inputs(Path(args.generate), name, spec, args)
     for line in label_rows(model, tokenizer, name, rows, rank=args.probabilities):
         if common.rank() == 0:
-            print(json.dumps(line, ensure_ascii=False) if args.probabilities else line["label"])
+            print(json.dumps(line, ensure_ascii=False) if args.probabilities else " ".join(line["label"].splitlines()))
 
 
 # ---- Loading and export
@@ -701,14 +704,14 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 base = {base!r}
 model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".")
 tokenizer = AutoTokenizer.from_pretrained(base)
-output = model.generate(**tokenizer({source!r}, return_tensors="pt"), max_new_tokens=20)
+output = model.generate(**tokenizer({source}, return_tensors="pt"), max_new_tokens=20)
 print(tokenizer.decode(output[0], skip_special_tokens=True))
 """
 OUR_USAGE = """
 import prompt_t5_ddp  # with common.py, from nano-methods. peft has no decoder prompt
 
 model, tokenizer = prompt_t5_ddp.load(".", model={base!r})
-print(tokenizer.decode(model.generate(**tokenizer({source!r}, return_tensors="pt"))[0], skip_special_tokens=True))
+print(tokenizer.decode(model.generate(**tokenizer({source}, return_tensors="pt"))[0], skip_special_tokens=True))
 """
 
 
@@ -770,10 +773,9 @@ def export(model: PromptT5, run: Run) -> None:
     base = public_name(args.model) if args.export else args.model
     inputs = ["Each input is written out with the names of its fields:", ""]
     for name, spec in find_tasks(args, run.extra).items():
-        source = blank_source(name, spec, args)
-        inputs.append(
-            f"- `{source}`, answered by {', '.join(class_targets(spec, args) if spec.classes else ['free text'])}"
-        )
+        source = literal(blank_source(name, spec, args))
+        labels = ", ".join(f"`{literal(label)}`" for label in class_targets(spec, args))
+        inputs.append(f"- `{source}`, answered by {labels if spec.classes else 'free text'}")
     usage = (OUR_USAGE if args.dec_prompt_tokens else USAGE).format(base=base, source=source)
     with common.together():
         if common.rank() == 0:
@@ -800,7 +802,10 @@ def is_eval_mode(mode: str) -> bool:
     return mode == "eval"
 
 
-# The names that our flags have in the reference code, main_ddp.py.
+# The reference code, main_ddp.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(model="google-t5/t5-base", enc_prompt_tokens=100, prompt_init="uniform", dropout=0.1)
+PAPER |= dict(wording="plain", classes="written", targets="digits", adam_beta2=0.999, max_grad_norm=1.0)
+PAPER |= dict(scale_lr=True, batch_size=32, epochs=20.0, patience=10, seed=42)
 SPELLINGS = dict(
     model="--model_name",
     enc_prompt_tokens="-el",
@@ -829,6 +834,7 @@ def build_parser() -> flags.Parser:
     parser = flags.Parser(__file__, __doc__, SPELLINGS)
     # fmt: off
     flag = parser.section("model")
+    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder of a T5; left out, t5-small")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
@@ -844,6 +850,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
     flag.free("--data", type=place, help="your table, or a folder of tasks")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--data_version", **flags.DATA_VERSION)
     flag.fixed("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
     flag.fixed("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
     flag.fixed("--label_field", help="your answers, by name or number from 0; left out, one such as label")
@@ -894,6 +901,7 @@ def build_parser() -> flags.Parser:
     flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
     # fmt: on
     parser.preset = lambda args: {} if args.datasets else TABLE
+    parser.paper = PAPER
     parser.ignore(PLUMBING)
     for name in ("--prompt_type", "-pt"):
         parser.refuse(name, "the prompt is always a parameter", unless="param")

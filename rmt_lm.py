@@ -41,7 +41,7 @@ from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
 from nanokit.exports import make_portable, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, frozen, keep_lora_inputs, pretrained
+from nanokit.models import advice_on, check_vocabulary, frozen, keep_lora_inputs, pretrained
 from nanokit.muon import Muon, layer_matrices
 from nanokit.origin import origin, trains
 from nanokit.paths import place
@@ -343,8 +343,6 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data))
 
-    if not args.model:
-        run.also_save |= common.named_weights(model).keys() - {"memory"}  # frozen random weights are nowhere else
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
@@ -773,8 +771,7 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
         extra["config"] = config.to_json_string()
     if getattr(config.get_text_config(), "hidden_size_per_layer_input", 0):
         raise UserError(f"{type(lm).__name__} has per-layer token embeddings, which memory tokens lack: use another")
-    if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
-        raise UserError(f"the tokenizer has {len(tokenizer)} tokens, more than the model: is --tokenizer its own?")
+    check_vocabulary(tokenizer, lm)
 
     lm.requires_grad_(not args.freeze_model_weights)
     if args.use_lora:
@@ -988,13 +985,14 @@ def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
     text = "\n".join(read_lines(args.generate))
     if not text.strip():
         raise UserError(f"--generate {args.generate} is empty: write a text in it")
+    start = corpus.start_tokens(tokenizer, args)
     if args.question:
         prompt = np.concatenate([corpus.encode_text(part, tokenizer) for part in (text, args.question)]).tolist()
     else:
         prompt = [token for piece in corpus.encode_pieces(corpus.cut_text([text]), tokenizer) for token in piece]
     if common.rank() == 0:
         reader = Reader(model)
-        *blocks, rest = chunks(prompt, 100 * model.segment_length)
+        *blocks, rest = chunks(start + prompt, 100 * model.segment_length)
         for block in progress(blocks, "reading"):
             reader.read(torch.tensor([block], device=model.memory.device))
         new = generate(
@@ -1074,7 +1072,9 @@ PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --recon
 PLUMBING += "--retain_graph --use_truncated_backward --scale_parameter --relative_step --warmup_init".split()
 
 
-# The names that our flags have in the reference code, run_finetuning_lm_rmt.py.
+# The reference code, run_finetuning_lm_rmt.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(memory="paper", memory_lr_scale=1.0, num_mem_tokens=0, max_n_segments=1, seed=42)
+PAPER |= dict(schedule="constant", warmup=0.0, weight_decay=0.0, max_grad_norm=0.0)
 SPELLINGS = dict(
     model="--from_pretrained",
     data="--task_name",
@@ -1099,6 +1099,7 @@ def build_parser() -> flags.Parser:
     parser = flags.Parser(__file__, __doc__, SPELLINGS)
     # fmt: off
     flag = parser.section("model")
+    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
     flag.base("--model_cfg", type=place, help="a config to start from at random, or tiny, the built-in one")
     flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
@@ -1123,6 +1124,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("data")
     flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
+    flag.fixed("--data_version", **flags.DATA_VERSION)
     flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
     flag.free("--filler", type=place, metavar="BOOK", help="hide the sentences of each question's record in this text")
     flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
@@ -1180,6 +1182,7 @@ def build_parser() -> flags.Parser:
     # fmt: on
     parser.epilog = f"--model_cfg tiny has these defaults instead:\n{flags.as_flags(TINY)}"
     parser.preset = tiny_defaults
+    parser.paper = PAPER
     parser.ignore(PLUMBING)
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     return parser
@@ -1243,6 +1246,8 @@ def settle_lengths(args: Args, typed: set[str]) -> None:
     if not all(n.isdecimal() and int(n) for n in stages):
         raise UserError("--curriculum takes segment counts of at least 1, such as 2 4 8")
     args.curriculum = [int(n) for n in stages]
+    if "curriculum" in typed and not given & {"max_n_segments", "input_seq_len"}:  # it beats --paper's one segment
+        args.max_n_segments = None
     args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
     if "curriculum" not in (given if trains(args) else typed):  # the demo's stages give way to a typed length
         args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]

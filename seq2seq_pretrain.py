@@ -33,11 +33,11 @@ import common
 from common import Args, UserError, say, warn
 from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import make_portable, write_readme
+from nanokit.exports import literal, make_portable, write_readme
 from nanokit.flags import COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, pretrained
+from nanokit.models import advice_on, check_vocabulary, pretrained
 from nanokit.muon import Muon, layer_matrices
-from nanokit.origin import trains
+from nanokit.origin import origin, trains
 from nanokit.paths import digest, place
 from nanokit.prepare import vocabulary
 from nanokit.prepare.parallel import find_sources, read_texts
@@ -47,7 +47,7 @@ from nanokit.read.splits import hold_out_seed
 from nanokit.read.text import read_lines
 from nanokit.read.tokens import clip
 from nanokit.run import Run
-from nanokit.score.texts import bleu_for, has_sacrebleu, text_scores
+from nanokit.score.texts import as_scored, bleu_for, has_sacrebleu, text_scores
 from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
@@ -222,6 +222,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     data = {} if args.generate or args.export else load_data(args, tokenizer)
     model = build_model(args, config, tokenizer, run.extra).to(device)
     run.restore(model)
+    if not (run.training and run.resuming):
+        restore_average(model, run.saved)
     if args.generate:
         generate_file(model, tokenizer, args)
         return {}
@@ -290,7 +292,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
 
 def build_optimizer(lm: Any, weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
     """Muon takes the matrices inside the layers. Embeddings, biases and norms are Adam's."""
-    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay)
+    settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, args.adam_beta2), weight_decay=args.weight_decay)
     if args.optim == "adam":
         return torch.optim.AdamW(weights, **settings, fused=True)
     matrices = layer_matrices(module for module in lm.modules() if isinstance(module, nn.ModuleList))
@@ -407,8 +409,7 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     else:
         lm = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
-    if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
-        raise UserError(f"the tokenizer has {len(tokenizer)} tokens, more than the model: is --tokenizer its own?")
+    check_vocabulary(tokenizer, lm)
     if args.languages != []:
         config.decoder_start_token_id = lm.config.decoder_start_token_id = decoder_start(lm, tokenizer)
     set_decoding(lm, tokenizer, args)
@@ -619,6 +620,7 @@ def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> t
         stride = math.ceil(len(pairs.texts) / args.bleu_examples)
         lines, references = map(list, zip(*pairs.texts[::stride], strict=True))
         outputs = translate(model, tokenizer, lines, pairs.sources[::stride], greedy=True)
+        outputs, references = as_scored(outputs, references)
         metrics["val_bleu"] = bleu_for(references).corpus_score(outputs, [references]).score
     if args.best_by == "bleu":
         return metrics, metrics["val_bleu"] - 1e-6 * metrics["val_loss"]  # the loss settles a tie
@@ -704,9 +706,16 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 model = AutoModelForSeq2SeqLM.from_pretrained(".", use_kernels=False)
 tokenizer = AutoTokenizer.from_pretrained(".")
-output = model.generate(**tokenizer({prefix!r} + "A source", return_tensors="pt"))
+output = model.generate(**tokenizer({prefix} + "A source", return_tensors="pt"))
 print(tokenizer.decode(output[0], skip_special_tokens=True))
 """
+
+
+def restore_average(model: Seq2Seq, saved: dict[str, Any]) -> None:
+    """A snapshot has the raw weights, to train on from, and beside them the average, which is what was scored."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for i, weight in enumerate(weights):
+        weight.data.copy_(saved.get("also", {}).get(f"mean {i}", weight.data))
 
 
 def load(
@@ -724,6 +733,7 @@ def load(
     tokenizer = vocabulary.build_tokenizer(args, saved["extra"])
     wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
     common.restore(wrapped, saved)
+    restore_average(wrapped, saved)
     return wrapped.lm.to(device).eval(), tokenizer
 
 
@@ -731,14 +741,15 @@ def export(model: Seq2Seq, tokenizer: Any, run: Run) -> None:
     """A stock model, with its tokenizer and its decoding settings."""
     args = model.args
     inputs = f"One source of fewer than {args.max_length} tokens"
-    inputs += f", after the prefix `{args.source_prefix}`." if args.source_prefix else "."
-    inputs += " It maps `{}` to `{}`.".format(*args.suffixes) if args.suffixes else ""
+    prefix = literal(args.source_prefix)
+    inputs += f", after the prefix `{prefix}`." if args.source_prefix else "."
+    inputs += " It maps `{}` to `{}`.".format(*map(literal, args.suffixes)) if args.suffixes else ""
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
                 model.lm.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-                write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=args.source_prefix))
+                write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=prefix))
                 if args.export:
                     make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)
 
@@ -756,7 +767,9 @@ PLUMBING = "--criterion --num-workers --world-size".split()
 RATIO = flags.number(float, 1, math.inf)
 
 
-# The names that our flags have in the reference code, train.py.
+# The reference code, train.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(label_smoothing=0.0, optim="adam", adam_beta2=0.999, average=0.0, weight_decay=0.0)
+PAPER |= dict(schedule="linear", length_penalty=1.0)
 SPELLINGS = dict(
     model="-mn --model-name",
     config="-cn --config-name",
@@ -785,6 +798,7 @@ def build_parser() -> flags.Parser:
     parser = flags.Parser(__file__, __doc__, SPELLINGS)
     # fmt: off
     flag = parser.section("model")
+    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder; left out, a random start")
     flag.base("--config", type=place, help="the architecture, in place of --size")
     flag.base("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
@@ -795,6 +809,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("data")
     flag.free("--data", type=place, help="folder of splits, file or Hub id; left out, the demo")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+    flag.fixed("--data_version", **flags.DATA_VERSION)
     flag.fixed("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
     flag.fixed("--languages", nargs="*", was=[], help="a multilingual model's two codes; left out, --suffixes")
     flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
@@ -811,6 +826,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
     flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
     flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
+    flag.fixed("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
     flag.fixed("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
     flag.fixed("--lr", type=REAL, help="peak learning rate; left out, it suits the model")
     flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
@@ -850,6 +866,7 @@ def build_parser() -> flags.Parser:
         f"Without --model or --config, a run on --data has these defaults instead:\n{flags.as_flags(SCRATCH)}"
     )
     parser.preset = lambda args: {} if args.model or args.config else SCRATCH
+    parser.paper = PAPER
     parser.ignore(PLUMBING)
     return parser
 
@@ -861,6 +878,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.dtype = "fp32"
     if args.length_ratio == math.inf:
         args.length_ratio = None
+    if args.paper and args.config and not Path(args.config).is_file() and "tokenizer" not in origin(args).given:
+        args.tokenizer = args.config  # the reference trains no BPE
     if args.lr is None:
         args.lr = usual_rate(args)
     if "temperature" in typed and args.generate:

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from common import Args, UserError, warn
 from nanokit import released
-from nanokit.origin import Origin, with_origin
+from nanokit.origin import Origin, origin, with_origin
 from nanokit.paths import is_one_split, place
-from nanokit.resume import inherited_flags, warn_of_unknown_flags
+from nanokit.resume import inherited_flags, warn_of_other_source, warn_of_unknown_flags
 
 
 def number(kind: type, low: float, high: float = sys.float_info.max) -> Callable[[str], Any]:
@@ -50,6 +50,8 @@ SWITCH: dict[str, Any] = dict(BOOL, default=False)
 SCHEDULES = ["constant", "linear", "cosine", "inverse_sqrt", "constant_with_warmup", "cosine_with_restarts"]
 SCHEDULES += ["warmup_stable_decay"]
 FROZEN_DTYPE: dict[str, Any] = dict(choices=["auto", "fp32"], default="auto", was="fp32", help="auto is as --dtype")
+
+DATA_VERSION: dict[str, Any] = dict(type=int, choices=[1, 2], default=2, was=1, help="1 reads data as earlier runs did")
 
 
 class Section:
@@ -90,11 +92,13 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, script: str, doc: str | None, spellings: dict[str, str] | None = None) -> None:
         """`spellings` has, for some of our flags, the reference code's names for them."""
         super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, None, [], Help, allow_abbrev=False)
+        self.script = Path(script)
         self.spellings = spellings or {}
         self.kinds: dict[str, str] = {}
         self.was: dict[str, Any] = {}
         self.texts: set[str] = set()
         self.preset: Callable[[Args], dict] = lambda args: {}  # defaults that depend on other flags
+        self.paper: dict[str, Any] = {}  # and those that --paper puts in their place
         self.foreign: dict[str, tuple[str, str]] = {}  # the reference code's flags that we lack: see `refuse`
 
     def error(self, message: str) -> NoReturn:
@@ -127,7 +131,7 @@ class Parser(argparse.ArgumentParser):
         model_flags: list[str] | None = None,
         plumbing: Sequence[str] = (),
     ) -> tuple[Args, set[str]]:
-        """The flags, and which were typed. These beat a checkpoint's, then the demo's or a preset's, then defaults."""
+        """The flags, and which were typed. These beat a checkpoint's, then the paper's, the demo's or a preset's."""
         defaults, about = self.describe()
         if model_flags is not None:
             about = released.origin_from_lists(defaults, model_flags)
@@ -141,6 +145,7 @@ class Parser(argparse.ArgumentParser):
         suited = self._suited(Args(**defaults | inherited | typed), demo)
         args = with_origin(defaults | suited | inherited | typed, about)
 
+        self._point_to_paper(args, about)
         is_new = typed.get("data") and typed["data"] != inherited.get("data")
         _check_files(args, bool(is_new))
         return args, set(typed)
@@ -160,12 +165,23 @@ class Parser(argparse.ArgumentParser):
         return typed
 
     def _suited(self, args: Args, demo: Callable[[Args], dict]) -> dict[str, Any]:
-        """The defaults that suit this command: the demo's, or a preset's."""
+        """The defaults that suit this command."""
+        paper = self.paper if vars(args).get("paper") else {}
         if args.data or vars(args).get("datasets"):
-            return self.preset(args)
+            return paper or self.preset(args)
         if args.val_data:
             raise UserError("--val_data needs --data: without it this is the demo")
-        return demo(args)
+        return demo(args) | paper
+
+    def _point_to_paper(self, args: Args, about: Origin) -> None:
+        """A launch line of the reference code relies on that code's defaults."""
+        theirs = {*" ".join(self.spellings.values()).split(), *self.foreign}
+        used = [flag for flag in _flags_in(about.command) if flag in theirs]
+        left_out = {name: value for name, value in self.paper.items() if name not in about.given}
+        differing = [f"--{name} {value}" for name, value in left_out.items() if vars(args)[name] != value]
+        if used and differing and "paper" not in about.given:
+            settings = ", ".join(differing)
+            warn(f"{used[0]} is the reference code's flag, but its defaults are not ours. --paper would set {settings}")
 
     def reopen(self, saved: dict[str, Any], source: str | Path, model: str | Path | None, **flags: Any) -> Args:
         """A checkpoint's flags, for a script's load(). `model` is where its base model is now."""
@@ -173,13 +189,21 @@ class Parser(argparse.ArgumentParser):
         about.notes = saved.get("notes", {})
         args = with_origin(about.earlier | saved["args"] | flags, about)
         warn_of_unknown_flags(args, saved, source)
+        warn_of_other_source(self.script, Path(source))
         if model:
             args.tokenizer = None if vars(args).get("tokenizer") == args.model else vars(args).get("tokenizer")
             args.model = place(str(model))
         return args
 
 
+def _flags_in(command: list[str]) -> list[str]:
+    return [word.split("=")[0] for word in command if word.startswith("-")]
+
+
 def _check_files(args: Args, has_new_data: bool) -> None:
+    for flag in ("--data", "--val_data"):
+        if _flags_in(origin(args).command).count(flag) > 1:
+            warn(f"{flag} is given more than once, and only the last is read: name a folder, or a glob in quotes")
     if args.eval_only and has_new_data and not args.val_data and is_one_split(args.data):
         args.val_data = args.data  # a new file is scored whole
     if args.generate and not os.path.exists(args.generate):

@@ -30,8 +30,8 @@ from common import (
 )
 from nanokit import released
 from nanokit.console import CLEANUP, listing
-from nanokit.origin import origin, trains
-from nanokit.paths import LEDGER, digest
+from nanokit.origin import checkpoint_notes, origin, trains
+from nanokit.paths import LEDGER, written_by_runs
 
 SNAPSHOTS = "step_" + "[0-9]" * 8 + ".pt"
 CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS]
@@ -66,8 +66,6 @@ class Folder:
         self.sources = source_files(script, self.path)
         self.of_scoring = [*SCORES, "evaluations.jsonl"]
         self.of_training = [*self.of_scoring, *CHECKPOINTS, "metrics.jsonl", "config.json", *self.sources]
-        if vars(args).get("export"):
-            self.refuse_other_export(Path(args.export))
         with together(), blame(f"can't write to --out {self.path}"):
             if trains(args) and rank() == 0:
                 self.refuse_others([*self.of_training, "export", "export/**/*"])
@@ -87,7 +85,7 @@ class Folder:
         return released.owned_without_ledger(self)
 
     def refuse_others(self, patterns: list[str]) -> None:
-        owned = self.owned()
+        owned = self.owned() | {f"export/{name}" for name in _export_files(self.path / "export")}
         for file in self.files(pattern for pattern in patterns if pattern not in owned):
             is_checkpoint = file.suffix == ".pt" and file.parent == self.path and saved_step(file) < math.inf
             if str(file.relative_to(self.path)) not in owned and not is_checkpoint:
@@ -164,7 +162,7 @@ class Folder:
     def export(self) -> Iterator[Path]:
         asked = vars(self.args).get("export")
         target = Path(asked or self.path / "export").resolve()
-        partial = target.with_name(f".{target.name}.partial")
+        partial = target.with_name(f".{target.name}.{checkpoint_notes(self.args)['run']}.partial")
         if not asked:
             self.refuse_others(["export", "export/**/*"])
         with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
@@ -175,18 +173,38 @@ class Folder:
             files = [file for file in partial.rglob("*") if file.is_file()]
             for file in files:
                 file.chmod(partial.stat().st_mode & 0o666)  # safetensors writes for the owner alone
-            if not asked:
+            if asked:
+                self.refuse_other_export(target)  # another run may have taken it meanwhile
+            else:
                 self.claim(f"export/{file.relative_to(partial)}" for file in files)
-            shutil.rmtree(target, ignore_errors=True)
-            partial.rename(target)
+            _replace_folder(partial, target)
         say(f"exported to {target}")
 
     def refuse_other_export(self, target: Path) -> None:
         """--export takes a new or empty folder, or replaces this same run's export."""
-        ours: list[str] = []
+        ours: set[str] = set()
         with suppress(OSError, ValueError, KeyError):
-            about = json.loads((target / EXPORT_FLAGS).read_text())
-            ours = about["files"] if about["run"] == digest(str(self.path.resolve())) else []
-        for file in [target] if target.is_file() else sorted(target.glob("*")):
-            if file.name not in ours:
-                raise UserError(f"--export would replace {file}, which it didn't write: name a new folder")
+            if json.loads((target / EXPORT_FLAGS).read_text())["run"] == checkpoint_notes(self.args).get("run"):
+                ours = _export_files(target)
+        for file in [target] if target.is_file() else sorted(target.rglob("*")):
+            if not file.is_dir() and str(file.relative_to(target)) not in ours:
+                raise UserError(f"--export would replace {file}, which this run didn't write: name a new folder")
+
+
+def _export_files(export: Path) -> set[str]:
+    """What --export wrote in a folder, and what scoring or importing from there has added."""
+    with suppress(OSError, ValueError, KeyError):
+        listed = json.loads((export / EXPORT_FLAGS).read_text())["files"]
+        added = [*written_by_runs(export), *export.glob("__pycache__/*")]
+        return {*listed, LEDGER, *(str(file.relative_to(export)) for file in added)}
+    return set()
+
+
+def _replace_folder(new: Path, target: Path) -> None:
+    """By renaming, so that a kill never leaves half of either. It fails if another writer fills `target` first."""
+    old = new.with_suffix(".old")
+    shutil.rmtree(old, ignore_errors=True)
+    if any(target.glob("*")):
+        target.rename(old)
+    new.rename(target)
+    shutil.rmtree(old, ignore_errors=True)

@@ -65,8 +65,10 @@ class Log:
 def append(path: Path, row: dict[str, Any]) -> None:
     with together(), blame(f"can't write to {path} (check the free space; earlier saves are intact)"):
         if rank() == 0:
-            with open(path, "a") as file:
-                file.write(strict_json(row) + "\n")
+            with open(path, "ab+") as file:
+                file.seek(max(file.tell() - 1, 0))
+                is_torn = file.read(1) not in (b"", b"\n")  # by a kill
+                file.write(b"\n" * is_torn + strict_json(row).encode() + b"\n")
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ def pretrained(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
     if report["missing_keys"]:
         raise UserError(f"--model {name} has no weights for {min(report['missing_keys'])}: is it the right kind?")
     note_base(name, args, options.get("cache_dir"))
+    for module in model.modules():  # see `weights_to_save`
+        module.stock_weights = {name for name, _ in module.named_parameters(recurse=False)}
     return model
 
 
@@ -31,6 +34,26 @@ def note_base(name: str, args: Args, cache_dir: str | None) -> None:
     found = weights_fingerprint(name, cache_dir)
     if checkpoint_notes(args).setdefault("base", found) != found:
         warn(f"the weight files of --model {name} are not those that this run was trained on")
+
+
+def weights_to_save(model: nn.Module) -> set[nn.Parameter]:
+    """All that trains, and all else that loading the base model wouldn't bring back."""
+    weights = set()
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.requires_grad or weight.numel() and name not in vars(module).get("stock_weights", ()):
+                weights.add(weight)
+    return weights
+
+
+def check_vocabulary(tokenizer: Any, lm: Any, used: Iterable[int] = ()) -> None:
+    """Special tokens may lie beyond the model's, as Gemma 3's for images does, unless they are `used`."""
+    size = lm.get_input_embeddings().num_embeddings
+    if len(tokenizer) > size:
+        spare = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        spare -= {*used, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        if not spare.issuperset(range(size, len(tokenizer))):
+            raise UserError(f"the tokenizer has {len(tokenizer)} tokens, more than the model's {size}: is it its own?")
 
 
 def frozen(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
@@ -58,6 +81,8 @@ def keep_lora_inputs(model: nn.Module) -> None:
 def advice_on(name: str) -> str:
     if is_gone(name):
         return "(it isn't there: if it has moved, say where with --model, or with load(path, model=...))"
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        return "(it is a peft adapter: name its base model, or a folder that peft's merge_and_unload() was saved to)"
     return "(check the id or folder, and the network)"
 
 

@@ -69,6 +69,13 @@ def read_json(path: Path, lines: Iterator[tuple[int, str]]) -> Any:
     return json_rows(path, itertools.chain(["\n" * (first - 1) + line], ("\n" + line for _, line in lines)), ())
 
 
+def first_line(path: Path) -> str:
+    """The start of it, if it is long."""
+    from nanokit.read.text import read_blocks
+
+    return next((piece for piece in read_blocks(path) if piece.strip()), "")
+
+
 def make_example(name: str, spec: Any, row: Any, args: Args) -> Any:
     from nanokit.prepare.labels import make_examples
 
@@ -98,14 +105,26 @@ def origin_from_lists(defaults: dict[str, Any], model_flags: Collection[str]) ->
     return Origin(kinds, defaults, marked=False)
 
 
-# ---- Runs of the first release
+# ---- Runs of earlier releases
+
+
+def reads_as_before(args: Args) -> bool:
+    """--data_version 1: hold-outs drawn row by row, no start token, and masks and context in records passed over."""
+    return vars(args).get("data_version", 1) == 1
+
+
+def name_of_run(out: Path) -> str:
+    """A run that has no name of its own goes by its path, as its exports know it."""
+    from nanokit.paths import digest
+
+    return digest(str(out.resolve()))
 
 
 def owned_without_ledger(folder: Any) -> set[str]:
     """Such a `Folder` is known for a run's by how its files begin."""
     from nanokit.folder import CHECKPOINTS, saved_step
 
-    beginnings = {"config.json": rb'\{\n "args"', "results.json": rb'\{"(val|test)_loss"'}
+    beginnings = {"config.json": rb'\{\n "args"', "results.json": rb'\{"(val|test)_loss'}
     ours = {file.name: re.match(beginnings[file.name], file.read_bytes()) for file in folder.files(beginnings)}
     if not all(ours.values()):
         return set()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import shlex
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 
-from common import Args, UserError, best_file, read_checkpoint, warn
+from common import Args, UserError, best_file, read_checkpoint, say, warn
 from nanokit import released
 from nanokit.console import listing
 from nanokit.origin import Flags, Origin, origin, trains
@@ -42,6 +44,8 @@ def inherited_flags(args: Args, typed: dict[str, Any], model_flags: list[str], s
     about = args._origin if isinstance(args, Flags) else released.origin_from_lists(vars(args), model_flags)
     source, own = find_checkpoint(args)
     if not source:
+        if trains(args) and not (args.data or vars(args).get("datasets")):
+            _refuse_demo_over_run(Path(args.out))
         if trains(args) or args.model and not vars(args).get("export"):
             return {}
         raise UserError(f"no checkpoint in {args.out}: name a trained run with --out, or a model with --model")
@@ -57,11 +61,31 @@ def inherited_flags(args: Args, typed: dict[str, Any], model_flags: list[str], s
     else:
         about.notes.pop("hold_out", None)
     if not trains(args) and typed.get("data", saved["data"]) != saved["data"]:
-        saved["val_data"] = None
+        _forget_old_data(saved, typed)
     batch = global_batch(Args(**saved | dict(grad_accum=args.grad_accum) | typed))
     if batch == checkpoint.get("global_batch"):  # more ranks may have taken the place of --grad_accum
         names.discard("grad_accum")
     return {name: saved[name] for name in names}
+
+
+def _forget_old_data(saved: dict[str, Any], typed: dict[str, Any]) -> None:
+    """New --data is scored as it is, and whole."""
+    for name in ("val_data", "filler", "eval_examples", "eval_tokens"):
+        if saved.get(name) and name not in typed:
+            saved[name] = None
+            if name != "val_data":
+                say(f"--data is not the run's, so the run's --{name} doesn't apply unless you give it again")
+
+
+def _refuse_demo_over_run(out: Path) -> None:
+    """A run that was killed with no checkpoint in place has no flags to give, so `--out` alone would mean the demo."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        config = json.loads((out / "config.json").read_text())
+        if config["args"]["data"] or config["args"]["datasets"]:
+            command = shlex.join(config["command"])
+            raise UserError(
+                f"{out} has no last.pt to go on from: run `{command}` again, or give the demo another --out"
+            )
 
 
 def check_locked(purpose: str, saved: dict[str, Any], now: dict[str, Any], source: Path, about: Origin) -> None:
@@ -83,6 +107,19 @@ def warn_of_unknown_flags(args: Args, saved: dict[str, Any], source: str | Path 
     unknown = [f"--{name} {value}" for name, value in saved["args"].items() if name not in origin(args).kinds]
     if unknown:
         warn(f"{source} was trained with {listing(unknown)}, which this script doesn't have")
+
+
+def script_that_trained(script: Path, weights: Path) -> Path:
+    """The copy that is kept beside a checkpoint or in an export or, if there is none, `script` itself."""
+    folder = weights if weights.is_dir() else weights.parent
+    copies = [folder / "source" / script.name, folder / script.name]
+    return next((copy for copy in copies if copy.is_file()), script)
+
+
+def warn_of_other_source(script: Path, weights: Path) -> None:
+    copy = script_that_trained(script, weights)
+    if copy.read_bytes() != script.read_bytes():
+        warn(f"these weights were trained by {copy}, which differs from {script}: if the method does, run that one")
 
 
 def check_same_flags(args: Args, saved: dict[str, Any], source: Path, free: Collection[str]) -> None:

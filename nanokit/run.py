@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import uuid
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -29,11 +30,19 @@ from common import (
     world,
     write,
 )
+from nanokit import released
 from nanokit.console import progress, stopping_gently
 from nanokit.folder import SNAPSHOTS, Folder
 from nanokit.logs import Log, append, strict_json
+from nanokit.models import weights_to_save
 from nanokit.origin import checkpoint_notes, origin, trains
-from nanokit.resume import check_same_flags, check_same_training, find_checkpoint, warn_of_unknown_flags
+from nanokit.resume import (
+    check_same_flags,
+    check_same_training,
+    find_checkpoint,
+    warn_of_other_source,
+    warn_of_unknown_flags,
+)
 from nanokit.steps import global_batch
 
 MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
@@ -61,7 +70,7 @@ class Run:
         self.stale = 0  # evaluations in a row without a gain
         self.best = -math.inf
         self.best_metrics: dict[str, Any] = {}  # of best.pt, if this process wrote it
-        self.also_save: set[str] = set()  # frozen tensors that --model can't bring back
+        self.also_save: set[str] = set()  # tensors of the base model that are no longer as it has them
         self.logger = Log(args)
         self.folder = Folder(args, self.script)
         self.source, self.resuming = find_checkpoint(args)
@@ -71,14 +80,26 @@ class Run:
         self.extra: dict[str, Any] = self.saved.get("extra", {})  # what rebuilds the model, beside the flags
         self.resumed_from = self.saved.get("resumed_from") if self.resuming else None
         self.scored = dict(weights=str(self.source or "untrained"), step=self.saved.get("step", 0))
+        self.weights_id = self.saved.get("id")  # by which their scores are found again
+        self.identify()
         if not self.training:
             self.announce()
+        if self.source and not (self.training and self.resuming):  # then Folder compares all of the source
+            warn_of_other_source(self.script, self.source)
         if self.saved:
             warn_of_unknown_flags(args, self.saved, self.source)
         if self.training and self.source and self.resuming:
             check_same_flags(args, self.saved, self.source, free)
         if args.eval_only:
             self.out = self.folder.open_for_scores()
+
+    def identify(self) -> None:
+        """A run is known by a random name in its checkpoints, wherever its folder is."""
+        name = released.name_of_run(self.out) if self.resuming else uuid.uuid4().hex
+        notes = checkpoint_notes(self.args)
+        notes["run"] = self.saved.get("notes", {}).get("run", name) if self.resuming else gather([name])[0]
+        if vars(self.args).get("export"):
+            self.folder.refuse_other_export(Path(self.args.export))
 
     def announce(self) -> None:
         if self.scored["weights"] == "untrained":
@@ -217,10 +238,11 @@ class Run:
     # Checkpoints
 
     def weights(self) -> dict[str, Any]:
+        ours = weights_to_save(self.model)
         weights = named_weights(self.model)
-        tensors = {name: w.detach() for name, w in weights.items() if w.requires_grad or name in self.also_save}
+        tensors = {name: w.detach() for name, w in weights.items() if w in ours or name in self.also_save}
         header = dict(format=FORMAT, script=self.script.stem, step=self.step, args=vars(self.args))
-        header |= dict(extra=self.extra, notes=checkpoint_notes(self.args))
+        header |= dict(id=uuid.uuid4().hex, extra=self.extra, notes=checkpoint_notes(self.args))
         return header | dict(model=tensors | named_buffers(self.model))
 
     def state(self) -> dict[str, Any]:
@@ -258,12 +280,14 @@ class Run:
         saved = read_checkpoint(self.out, self.script.stem)
         load_weights(self.model, saved["model"])
         self.scored = dict(weights=str(best_file(self.out)), step=saved["step"])
+        self.weights_id = saved.get("id")
         self.announce()
 
     def report(self, results: dict[str, float]) -> dict[str, float]:
         """results.json is the latest evaluation, and evaluations.jsonl has them all."""
         data = {name: vars(self.args).get(name) for name in ("data", "val_data", "datasets")}
         about = dict(command=origin(self.args).command, end_of_training=self.training) | self.scored | data
+        about["weights_id"] = self.weights_id
         append(self.out / "evaluations.jsonl", about | dict(results=results))
         write(self.out / "results.json", strict_json(results) + "\n")
         if self.out == self.folder.path:

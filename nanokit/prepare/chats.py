@@ -124,7 +124,11 @@ def read_instruction(row: Row) -> list[Message]:
 def read_preference(row: Row, before: list[Message]) -> list[Message]:
     """A preference pair teaches its chosen answer, which may repeat the conversation before it."""
     chosen = read_field(row, "chosen", "assistant")
-    return chosen if chosen[:1] and chosen[0].role in ("system", "user") else before + chosen
+    return chosen if _is_whole(chosen) else before + chosen
+
+
+def _is_whole(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0].role in ("system", "user")
 
 
 def read_chat(row: Row, answered: bool = True) -> Chat:
@@ -155,6 +159,20 @@ def read_chat(row: Row, answered: bool = True) -> Chat:
         messages = [message._replace(learn=False) for message in messages]
     tools = row.get("tools")
     return Chat(messages, None if tools in ([], "[]", "") else tools)
+
+
+def completion_only(row: Row, chat: Chat) -> Chat:
+    """Where a record parts a prompt from what follows it, answers within the prompt are only context, as in TRL."""
+    if "chosen" in row:
+        chosen = read_field(row, "chosen", "assistant")
+        kept = 1 if _is_whole(chosen) else len(chosen)
+    elif "completion" in row and not row.keys() & {"messages", "conversations", "conversation"}:
+        kept = len(read_field(row, "completion", "assistant"))
+    else:
+        return chat
+    start = len(chat.messages) - kept
+    context = [message._replace(learn=False) for message in chat.messages[:start]]
+    return chat._replace(messages=context + chat.messages[start:])
 
 
 def as_json(value: Any) -> str:

@@ -31,10 +31,13 @@ from nanokit.prepare.windows import (
     Record,
 )
 from nanokit.read.records import holds_rows, is_documents, read_rows
-from nanokit.read.splits import find_splits, first_of, hold_out, hold_out_seed, list_splits
+from nanokit.read.splits import find_splits, first_of, held_out, list_splits, parted, warn_of_overlap
 from nanokit.read.tables import Row, naming_columns
 from nanokit.read.text import read_blocks, read_lines
 from nanokit.read.tokens import SpecialText, cached_tokens, encode
+
+# Columns beside input_ids, with the value by which each masks a token.
+MASKS = dict(attention_mask=0, labels=-100, loss_mask=0, completion_mask=0, assistant_masks=0)
 
 
 def build_tokenizer(args: Args) -> Any:
@@ -64,23 +67,34 @@ def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
     yield text
 
 
-def read_pieces(source: Any, tokenizer: Any, field: str) -> Iterator[str | list[int]]:
-    """Text, and what is tokens already."""
+def start_tokens(tokenizer: Any, args: Args) -> list[int]:
+    """The start token, if the tokenizer would put it before a text. A model that has one does badly without."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] and not released.reads_as_before(args) else []
+
+
+def read_pieces(source: Any, tokenizer: Any, field: str, start: list[int] | None = None) -> Iterator[str | list[int]]:
+    """Text, and what is tokens already. Each document opens with `start`. None is for --data_version 1."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if is_documents(source):
         for path in source:
+            yield start or []
             yield from cut_text(read_blocks(path))
             yield end
     elif not holds_rows(source):
+        yield start or []
         yield from cut_text(line + "\n" for line in read_lines(source))
     else:
-        for row in naming_columns(source, read_rows(source, [field], only=[field, "input_ids"])):
+        is_line = False  # WikiText's records are lines, not documents
+        for row in naming_columns(source, read_rows(source, [field], only=[field, "input_ids", *MASKS])):
             if "input_ids" in row:
-                yield ready_tokens(row, len(tokenizer))
+                ids = ready_tokens(row, len(tokenizer))
+                yield ids if start is None else _unpadded(ids, row, tokenizer.pad_token_id)
                 continue
             text = row.text(field)
+            yield [] if is_line else start or []
             yield from cut_text([text])
-            is_line = text.find("\n") == len(text) - 1  # WikiText's records are lines, not documents
+            is_line = text.find("\n") == len(text) - 1
             yield [] if is_line else end
 
 
@@ -89,6 +103,20 @@ def ready_tokens(row: Row, vocabulary: int) -> list[int]:
     if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary for token in ids):
         raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {vocabulary} ids")
     return ids
+
+
+def _unpadded(ids: list[int], row: Row, pad: int | None) -> list[int]:
+    """Less what the record's own columns mark as padding. Every other token is scored, so other masks are refused."""
+    tokens = np.array(ids, int)
+    real = np.ones(len(ids), bool)
+    for name in [name for name in MASKS if isinstance(dict(row).get(name), list)]:
+        if len(row[name]) != len(ids):
+            raise UserError(f"{row.where}: {name} and input_ids differ in length")
+        masked = real & (np.array(row[name]) == MASKS[name])
+        if name != "attention_mask" and (tokens[masked] != pad).any():
+            raise UserError(f"{row.where}: {name} masks real tokens, and all are scored here: remove that column")
+        real &= ~masked
+    return tokens[real].tolist()
 
 
 def encode_pieces(pieces: Iterator[str | list[int]], tokenizer: Any) -> Iterator[list[int]]:
@@ -103,9 +131,10 @@ def encode_pieces(pieces: Iterator[str | list[int]], tokenizer: Any) -> Iterator
 
 
 def corpus_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
-    pieces = encode_pieces(read_pieces(source, tokenizer, args.text_field), tokenizer)
+    start = None if released.reads_as_before(args) else start_tokens(tokenizer, args)
+    pieces = encode_pieces(read_pieces(source, tokenizer, args.text_field, start), tokenizer)
     content = (np.array(ids, np.int32).tobytes() for ids in pieces)
-    return cached_tokens([source], tokenizer, args.text_field, content, args)
+    return cached_tokens([source], tokenizer, [args.text_field, start], content, args)
 
 
 CONTEXTS = ("input", "context")
@@ -183,8 +212,11 @@ def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: in
     if tokenizer.eos_token_id is None:
         raise UserError("the tokenizer has no end token, so answers couldn't end: name another with --tokenizer")
     records = {split: read_records(source, tokenizer, args) for split, source in sources.items()}
+    inputs = {split: [record.key for record in records[split]] for split in records}
+    for split in [split for split in records if split != "train"]:
+        warn_of_overlap(split, inputs[split], inputs.get("train", []))
     if "val" not in records and "train" in records:
-        records["train"], records["val"] = hold_out(records["train"], hold_out_seed(args))
+        records["train"], records["val"] = parted(records["train"], held_out(inputs["train"], args))
     words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
     books = load_books(args, tokenizer, ends_sentence) if args.filler else {}
@@ -196,7 +228,7 @@ def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: in
         if args.sliding_window and max(lengths) > min(args.curriculum) * size:
             raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
         say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens, truncated 0")
-        data[split] = Questions(kept, books.get(split), ends_sentence, args, size)
+        data[split] = Questions(kept, books.get(split), ends_sentence, args, size, start_tokens(tokenizer, args))
     return data
 
 

@@ -14,7 +14,7 @@ import common
 from common import Args, UserError, say
 from nanokit import released
 from nanokit.console import progress
-from nanokit.prepare.chats import COLUMNS, Chat, demo_splits, read_chat, reason_to_drop, says_something
+from nanokit.prepare.chats import COLUMNS, Chat, completion_only, demo_splits, read_chat, reason_to_drop, says_something
 from nanokit.prepare.templates import Example, Template
 from nanokit.read.records import read_rows
 from nanokit.read.splits import find_splits, first_of, hold_out, hold_out_seed
@@ -34,7 +34,7 @@ def notices(chat: Chat, examples: int, template: Template) -> Iterator[str]:
     if any(message.calls for message in chat.messages) and not template.style.arguments:
         yield "have tool calls written as JSON, since the template has no form for them"
     if any(m.role == "assistant" and not (m.learn and says_something(m)) for m in chat.messages):
-        yield "have answers that are only context, being blank or marked as not to be learned"
+        yield "have answers that are only context, being in a prompt, blank or marked as not to be learned"
 
 
 def write_record(row: Row, template: Template, args: Args, special: SpecialText, counts: Any) -> list[str]:
@@ -44,6 +44,8 @@ def write_record(row: Row, template: Template, args: Args, special: SpecialText,
         special.count(*(text for _, text in turns))
         return [template.render(turns)]
     chat = read_chat(row)
+    if not released.reads_as_before(args):
+        chat = completion_only(row, chat)
     reason = reason_to_drop(chat)
     if reason:
         counts["dropped", reason] += 1

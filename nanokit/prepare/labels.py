@@ -87,6 +87,17 @@ def count_blank(title: str, rows: list[Row], columns: Sequence[str]) -> None:
         warn(f"{title}: {len(blank):,} of {len(rows):,} rows have no text, the first at {blank[0].where}")
 
 
+def _warn_of_other_kinds(values: list[str], column: str) -> None:
+    """Two kinds of answer that would pass for classes or for free text."""
+    if len(values) > 10 and all(re.fullmatch(r"-?\d+(\.\d+)?", value) for value in values) and "." in "".join(values):
+        warn(f"{column} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
+    parts = [{part.strip(" '\"[]") for part in re.split("[|,;]", value)} for value in values]
+    mixes = [value for value, names in zip(values, parts, strict=True) if len(names) > 1]
+    alone = {name for names in parts if len(names) == 1 for name in names}
+    if any(len(names & alone) > 1 for names in parts):
+        warn(f"{column} has several labels in a row, as in {mixes[0]!r}, and each mix is a class: train one per label")
+
+
 def table_task(rows: list[Row], args: Args) -> Task:
     """A task for the user's own table, from its columns and the labels that occur."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
@@ -99,6 +110,7 @@ def table_task(rows: list[Row], args: Args) -> Task:
     numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value) for value in spelled)
     values = sorted(spelled, key=float if numeric else str)
     say(f"reading {', '.join(fields)} as the text, and {label} as the answer, with {len(values):,} values")
+    _warn_of_other_kinds(values, label)
     if args.label_names:
         values = named_values(values, args.label_names)
     elif not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):

@@ -12,13 +12,17 @@ from typing import Any
 import numpy as np
 
 from common import Args, UserError, warn
+from nanokit import released
 from nanokit.paths import PACKED, Shards, as_source, files_of
 from nanokit.read.records import holds_rows, read_rows
-from nanokit.read.splits import find_splits, list_splits
+from nanokit.read.splits import find_splits, folder_files, list_splits
 from nanokit.read.tables import Row, naming_columns
 from nanokit.read.text import read_lines
 
-COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]  # tried without --suffixes
+# Tried in turn without --suffixes. A lone `text` is plain text.
+COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]
+MORE_COLUMNS = [(name, "summary") for name in ("text", "document", "dialogue", "article")]
+MORE_COLUMNS += [("article", "highlights"), ("context", "response"), ("text", "target"), ("text", "output")]
 GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
 ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
 
@@ -58,7 +62,7 @@ def list_sources(data: str, suffixes: list[str]) -> dict[str, Any]:
         targets = [other_side(file, suffixes[1]) for file in files_of(sources)]
         return sources, Shards(targets) if len(targets) > 1 else targets[0]
 
-    if Path(data).is_dir() and suffixes and any(map(side_of, Path(data).rglob("*"))):
+    if Path(data).is_dir() and suffixes and any(map(side_of, folder_files(Path(data)))):
         source, target = (list_splits(data, f".{suffix}") for suffix in suffixes)
         lone = {"train", "val"} & (source.keys() ^ target.keys())
         if lone:
@@ -87,10 +91,23 @@ def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]
         for files in zip(*map(files_of, source), strict=True):
             yield from aligned_lines(*files)
     elif args.suffixes or holds_rows(source[0]):
-        yield from record_texts(source[0], [name.lower() for name in args.suffixes or []])
+        yield from record_texts(source[0], [name.lower() for name in args.suffixes or []], _known_columns(args))
     else:
+        if not released.reads_as_before(args):
+            _refuse_table(source[0])
         for line in read_lines(source[0]):
             yield from pieces(line)
+
+
+def _known_columns(args: Args) -> list[Any]:
+    return COLUMNS if released.reads_as_before(args) else [*COLUMNS[:-1], *MORE_COLUMNS, COLUMNS[-1]]
+
+
+def _refuse_table(source: Any) -> None:
+    lines = [line.strip() for line in itertools.islice(read_lines(source), 100) if line.strip()]
+    if lines and sum("\t" in line for line in lines) > 0.9 * len(lines):
+        advice = "pass --suffixes 0 1, or the names in its header. For span corruption, replace the tabs"
+        raise UserError(f"{source} has a tab within its lines, so it looks like pairs: {advice}")
 
 
 def aligned_lines(*files: Path) -> Iterator[tuple[str, str]]:
@@ -102,13 +119,13 @@ def aligned_lines(*files: Path) -> Iterator[tuple[str, str]]:
             raise UserError(f"{counts}: line n of one must translate line n of the other")
 
 
-def record_texts(source: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
-    """With no `names`, the first record chooses among COLUMNS."""
-    columns = names or [*itertools.chain(*COLUMNS)]
+def record_texts(source: Any, names: list[str], known: list[Any] = COLUMNS) -> Iterator[tuple[str, ...]]:
+    """With no `names`, the first record chooses among the `known` ones."""
+    columns = names or [*itertools.chain(*known)]
     for row in naming_columns(source, read_rows(source, columns, only=[*columns, "translation"])):
         if isinstance(row.get("translation"), dict):
             row = Row(row["translation"], row.where)
-        names = names or next((list(names) for names in COLUMNS if set(names) <= row.keys()), [])
+        names = names or next((list(names) for names in known if set(names) <= row.keys()), [])
         if not names:
             raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
         texts = tuple(row.text(name).strip() for name in names)

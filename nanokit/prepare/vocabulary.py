@@ -12,6 +12,7 @@ import numpy as np
 
 import common
 from common import Args, UserError, say
+from nanokit import released
 from nanokit.console import listing
 from nanokit.models import advice_on, pretrained_tokenizer
 from nanokit.paths import digest
@@ -94,7 +95,9 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
     if "tokenizer" not in extra:
         source = find_sources(args)["train"]
         kinds = [holds_rows(side) for side in source]
-        name = digest(*source, kinds, args.suffixes, args.vocab_size, SPECIALS) + ".json"
+        name = (
+            digest(*source, kinds, args.suffixes, args.vocab_size, SPECIALS, released.reads_as_before(args)) + ".json"
+        )
         extra["tokenizer"] = cached(name, train_bpe(source, args), args).read_text(encoding="utf-8")
     bpe = Tokenizer.from_str(extra["tokenizer"])
     added = [token.content for token in bpe.get_added_tokens_decoder().values()]
@@ -146,6 +149,7 @@ def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args) -> l
 def tokenised(source: tuple[Any, ...], tokenizer: Any, args: Args) -> np.ndarray:
     languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
     settings = [args.suffixes, languages, args.source_prefix, max(args.max_length, 2048)]  # where clip cuts
+    settings.append(released.reads_as_before(args))
     tokens = cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
     if not len(tokens):
         raise UserError(f"{source[0]} is empty")

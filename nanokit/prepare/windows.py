@@ -139,13 +139,25 @@ class Record(NamedTuple):
     question: np.ndarray
     answer: np.ndarray  # with its end token
 
+    @property
+    def key(self) -> int:
+        """Equal for equal inputs."""
+        return hash(self.context.tobytes() + self.question.tobytes())
+
 
 class Questions:
     """Questions about texts, which a book may lengthen to n segments. Each starts with a fresh memory."""
 
     def __init__(
-        self, records: list[Record], book: Book | None, ends_sentence: np.ndarray, args: Args, size: int = 0
+        self,
+        records: list[Record],
+        book: Book | None,
+        ends_sentence: np.ndarray,
+        args: Args,
+        size: int = 0,
+        start: Sequence[int] = (),
     ) -> None:
+        self.start = np.array(start, np.int32)  # before each text
         self.records = records
         self.book = book
         self.ends_sentence = ends_sentence
@@ -158,11 +170,12 @@ class Questions:
     def example(self, i: int, length: int, seed: list[int]) -> Example:
         """Of `length` positions, unless there is no book or the record is longer."""
         context, question, answer = self.records[i]
-        room = length + 1 - len(context) - len(question) - len(answer)
+        room = length + 1 - len(self.start) - len(context) - len(question) - len(answer)
         if not self.book or room <= 0:
-            return Example([context, question, answer], len(answer))
+            return Example([self.start, context, question, answer], len(answer))
         sentences = np.split(context, sentence_starts(context, self.ends_sentence)[1:])
-        return Example([*self.book.hide(sentences, room, np.random.default_rng(seed)), question, answer], len(answer))
+        text = self.book.hide(sentences, room, np.random.default_rng(seed))
+        return Example([self.start, *text, question, answer], len(answer))
 
     def align(self, ids: np.ndarray, examples: list[Example]) -> Windows:
         """All end in the batch's last segment, and each begins where a segment does, as it would alone."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import glob
 import math
-import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from common import Args, T, UserError, blame, say, warn
+from nanokit import released
 from nanokit.console import listing
 from nanokit.origin import checkpoint_notes, origin, trains
 from nanokit.paths import (
@@ -30,6 +30,7 @@ from nanokit.read.records import is_documents
 from nanokit.steps import permutation
 
 NOT_DATA = r"(readme|licen[sc]e|citation|changelog)(\..*)?|.*\.(py|ipynb|sh)"
+MARKERS = r"_[^.]*|config\.json|dataset_(infos?|dict)\.json|dummy_data\.zip"  # Spark's _SUCCESS, and `datasets`' own
 
 
 def find_splits(args: Args, data: str = "", look: Callable[[str], dict[str, Any]] | None = None) -> dict[str, Any]:
@@ -48,6 +49,9 @@ def find_splits(args: Args, data: str = "", look: Callable[[str], dict[str, Any]
         check_hold_out(args, data, splits["train"])
     elif args.eval_only:
         splits.pop("train", None)
+        known = checkpoint_notes(args).get("hold_out")
+        if known and "val" in splits and _fingerprint(splits["val"]) in known.values():
+            warn("this is the data that the run was trained on, and all of it is scored")
     for split, source in splits.items():
         for side in source if type(source) is tuple else [source]:
             name = side if files_of(side) else f"{data}, split {getattr(side, 'split', None) or split}"
@@ -55,14 +59,19 @@ def find_splits(args: Args, data: str = "", look: Callable[[str], dict[str, Any]
     return splits
 
 
+def _fingerprint(source: Any) -> str:
+    return digest(*source) if type(source) is tuple else digest(source)
+
+
 def check_hold_out(args: Args, data: str, source: Any) -> None:
     """Training notes its data in its checkpoints: a hold-out drawn from changed data would hold trained examples."""
-    found = digest(*source) if type(source) is tuple else digest(source)
+    found = _fingerprint(source)
     known = checkpoint_notes(args).setdefault("hold_out", {})
     if trains(args):
         known |= {digest(data): found, "seed": args.seed}
-    elif known.get(digest(data), found) != found:
-        raise UserError(f"{data} has changed since training, so its hold-out is lost: name the data with --val_data")
+    elif known and found not in known.values():  # by its content, wherever it is now
+        problem = f"{data} has changed since training or is other data, and has no validation split"
+        raise UserError(f"{problem}: name the data to score with --val_data")
     elif not known and "data" in origin(args).inherited:
         warn(f"the hold-out is drawn again, which is right only if {data} is as it was in training")
 
@@ -78,7 +87,7 @@ def list_splits(data: str, suffix: str = "") -> dict[str, Any]:
     if path.is_file():
         return {"train": path}
     if is_glob(data):
-        files = [Path(name) for name in glob.glob(data, recursive=True) if os.path.isfile(name)]
+        files = _data_files(map(Path, glob.glob(data, recursive=True)), but=r"_[^.]*")
         if not files:
             raise UserError(f"{data} matches only folders: name one of them, or end the glob in /*")
         named = {split_of(file.name) for file in files} - {None}
@@ -134,16 +143,30 @@ def choose_splits(data: str | Path, found: dict[str, Any], advice: str) -> dict[
 
 
 def folder_files(folder: Path) -> list[Path]:
-    """Without hidden files, a repo's own papers, and what our runs wrote."""
-    from datasets.data_files import resolve_pattern
-
-    try:
-        found = resolve_pattern("**", glob.escape(os.path.abspath(folder)))
-    except FileNotFoundError:
-        return []
-    files = [folder / os.path.relpath(file, folder) for file in found]
+    """Through links, and without hidden files, a repo's own papers, and what our runs wrote."""
     ours = written_by_runs(folder)
-    return [file for file in files if file not in ours and not re.fullmatch(NOT_DATA, file.name, re.I)]
+    files = _data_files((path for path in _walk(folder) if path not in ours), but=MARKERS)
+    papers = [file for file in files if re.fullmatch(NOT_DATA, file.name, re.I)]
+    if papers:
+        warn(f"{folder}: left out {listing(file.relative_to(folder) for file in papers)}, by name")
+    return [file for file in files if file not in papers]
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!.]*")):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above and not path.name.startswith("__"):  # a link may lead in a circle
+            yield from _walk(path, above)
+
+
+def _data_files(paths: Iterable[Path], but: str) -> list[Path]:
+    files = [path for path in paths if not path.is_dir() and not re.fullmatch(but, path.name)]
+    for file in files:
+        if not file.exists():
+            raise UserError(f"{file} is a link to {file.readlink()}, which isn't there: mend it or remove it")
+    return files
 
 
 def folder_splits(folder: Path, suffix: str) -> dict[str, Any]:
@@ -173,7 +196,8 @@ def folder_splits(folder: Path, suffix: str) -> dict[str, Any]:
         unnamed = []
     if unnamed or deeper:
         warn(f"{folder}: left out {listing(file.relative_to(folder) for file in unnamed + deeper)}")
-    advice = "name the one to read, or give a glob (a translation's two sides need --suffixes)"
+    advice = "name the one to read, or give a glob"
+    advice += " (name a translation's sides train.de and train.en, for --suffixes de en)"
     for key in [key for key, group in groups.items() if len(group) == 1 and not key.endswith("/")]:
         lone = groups.pop(key)
         groups[str(lone[0].relative_to(folder))] = lone  # so that messages give its real name
@@ -211,3 +235,25 @@ def hold_out(rows: list[T], seed: int, fraction: float = 0.05, most: int = 1000)
     held = set(shuffled[:count].tolist())
     rest = [row for i, row in enumerate(rows) if i not in held]
     return rest, [rows[i] for i in sorted(held)]
+
+
+def held_out(inputs: Sequence[Hashable], args: Args, fraction: float = 0.05, most: int = 1000) -> set[int]:
+    """The numbers of the examples to validate on. Equal inputs stay on one side, unless there is no other input."""
+    distinct = list(dict.fromkeys(inputs))
+    if released.reads_as_before(args) or len(distinct) < 2:
+        held = set(hold_out(list(range(len(inputs))), hold_out_seed(args), fraction, most)[1])
+        warn_of_overlap("val", [inputs[i] for i in held], (key for i, key in enumerate(inputs) if i not in held))
+        return held
+    chosen = set(hold_out(distinct, hold_out_seed(args), fraction, most)[1])
+    return {i for i, key in enumerate(inputs) if key in chosen}
+
+
+def parted(rows: Sequence[T], held: set[int]) -> tuple[list[T], list[T]]:
+    return [row for i, row in enumerate(rows) if i not in held], [rows[i] for i in sorted(held)]
+
+
+def warn_of_overlap(split: str, inputs: Sequence[Hashable], trained: Iterable[Hashable]) -> None:
+    shared = set(inputs).intersection(trained)
+    if shared:
+        count = f"{sum(key in shared for key in inputs):,} of {len(inputs):,} examples"
+        warn(f"{split}: {count} have an input that is also in the training data, so its scores flatter the model")

@@ -129,6 +129,8 @@ def read_table(path: Path, first: int, lines: list[str], columns: Collection[str
     if top:
         warn(f"{path}: taking what stands above line {first + top} for a title")
     first += top
+    if len(names) == 1 and not known & {*names} and (known - {"0"} if headless else known & {*names[0].split()}):
+        raise UserError(f"{path}:{first}: only one column; part the cells by tabs or commas, since a space doesn't")
     if headless:
         names = [str(i) for i in range(len(names))]
     twice = [name for name in names if name and names.count(name) > 1]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import common
-from common import say
+from common import say, warn
 
 
 def has_sacrebleu() -> bool:
@@ -27,7 +27,20 @@ def bleu_for(references: list[str]) -> Any:
     return BLEU(tokenize="char" if 10 * others > han else "zh")
 
 
+def as_scored(outputs: list[str], references: list[str]) -> tuple[list[str], list[str]]:
+    """Both in one form: on one line, as outputs are written, and as words if the references are subword pieces."""
+    texts = [" ".join(text.splitlines()) for text in [*outputs, *references]]
+    if any("@@ " in reference for reference in references):
+        warn("the references have BPE's @@ marks, so both they and the outputs are joined into words for the scores")
+        texts = [re.sub("@@( |$)", "", text) for text in texts]
+    elif any(reference.startswith("\u2581") for reference in references):
+        warn("the references are SentencePiece's pieces, so both they and the outputs are joined for the scores")
+        texts = [text.replace(" ", "").replace("\u2581", " ").strip() for text in texts]
+    return texts[: len(outputs)], texts[len(outputs) :]
+
+
 def text_scores(outputs: list[str], references: list[str], out: Path) -> dict[str, float]:
+    outputs, references = as_scored(outputs, references)
     counted = [
         (output, reference) for output, reference in zip(outputs, references, strict=True) if output or reference
     ]

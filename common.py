@@ -275,25 +275,24 @@ def restore(model: nn.Module, saved: dict[str, Any], allow_new: bool = False) ->
 
 # ---- Messages
 
-LISTENERS: list[list[str]] = []  # each list collects the warnings
+LISTENERS: list[list[str]] = []  # each list collects what is said
 
 
 class UserError(Exception):
     """A mistake that the user can mend. It is shown without a traceback."""
 
 
-def say(message: str) -> None:
+def say(message: str, once: bool = False) -> None:
+    """`once` a command, however often its cause is met."""
     if rank() == 0:
-        tqdm.write(message, file=sys.stderr)
+        if not (once and LISTENERS and message in LISTENERS[0]):
+            tqdm.write(message, file=sys.stderr)
+        for heard in LISTENERS:
+            heard.append(message)
 
 
 def warn(message: str) -> None:
-    """Once a command, however often its cause is met."""
-    line = f"warning: {message}"
-    if not LISTENERS or line not in LISTENERS[0]:
-        say(line)
-    for heard in LISTENERS:
-        heard.append(line)
+    say(f"warning: {message}", once=True)
 
 
 @contextmanager

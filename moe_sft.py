@@ -40,7 +40,7 @@ from nanokit.exports import make_portable, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
 from nanokit.models import advice_on, check_vocabulary, frozen, keep_lora_inputs, pretrained_tokenizer
 from nanokit.origin import origin, trains
-from nanokit.paths import digest, place
+from nanokit.paths import place
 from nanokit.prepare.chats import read_questions, says_something
 from nanokit.prepare.instructions import Data, load_data
 from nanokit.prepare.templates import REFERENCE_TEMPLATE, Example, Template
@@ -268,8 +268,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(weights, args)
     shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
-    fingerprint = digest(*itertools.chain(*data["train"], *data["val"]))
-    run.start(model, optimizer, scaler, fingerprint, also=dict(shares=shares))
+    run.start(model, optimizer, scaler, data["train"].about["fingerprint"], also=dict(shares=shares))
     check_end_token(model, template)
     if run.step == 0:
         show_answers(model, template, data["val"], "before")
@@ -359,7 +358,7 @@ def repage(optimizer: Any) -> None:
                 state[name] = value.to(weight.device)
 
 
-def fetch(data: list[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
+def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
     """This rank's micro-batches for an update."""
     count = global_batch(args)
     examples = [data[i] for i in order(len(data), args.seed, (step - 1) * count, count)]
@@ -568,7 +567,6 @@ def try_varlen(model: MoE, logits: Tensor, gradient: Tensor) -> None:
 
 # Where multimodal checkpoints keep the weights of their language model.
 TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
-LARGE = 2**26  # tokens x layers x width of a micro-batch: about 4 GB of activations in half precision
 
 
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
@@ -641,13 +639,7 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     keep_lora_inputs(lm)
     attach_experts(base, args)
     base.experts.to(device)
-    if args.recompute is None:
-        size = args.batch_size * args.max_length * base.config.num_hidden_layers * base.config.hidden_size
-        args.recompute = size > LARGE
-        if args.recompute and trains(args):
-            say("this model is large, so layers are rerun in the backward pass; --recompute False is faster")
-    if args.recompute:
-        base.activation_checkpointing_enable()
+    speed.settle_recompute(base, args.batch_size * args.max_length, args)
     model = MoE(lm, args).eval()
     enable_packing(model)
     return model
@@ -970,7 +962,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("model")
     flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder; left out, SmolLM2-135M")
-    flag.once("--cache_dir", help="where the Hub's models are kept")
+    flag.once("--cache_dir", help="where the Hub's models are kept, and tokens, which are otherwise under --out")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
     flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)

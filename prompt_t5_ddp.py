@@ -40,7 +40,7 @@ from nanokit.exports import literal, make_portable, public_name, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
 from nanokit.models import advice_on, check_vocabulary, frozen, pretrained_tokenizer
 from nanokit.origin import origin
-from nanokit.paths import digest, place
+from nanokit.paths import place
 from nanokit.prepare.examples import Data, load_data, read_inputs, repeat_rare, tokenise, unlabelled
 from nanokit.prepare.labels import Example, Extra, blank_source, class_targets, encode_labels, find_tasks, only_task
 from nanokit.prepare.tasks import TASKS, Task, names
@@ -224,6 +224,8 @@ def factorise(prompt: Tensor, r: int) -> list[Tensor]:
 
 # ---- Training
 
+FEW_ROWS_STEPS = 60
+
 
 @entry_point()
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
@@ -252,16 +254,17 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data, run.extra))
 
+    keeps_last = bool(run.extra["few"])  # there is no validation data to choose by
+    if args.steps < 0 and keeps_last and not args.paper and "epochs" not in origin(args).given:
+        args.steps = FEW_ROWS_STEPS
     if args.steps < 0:
         args.steps = math.ceil(args.epochs * sum(map(len, data["train"].values())) / global_batch(args))
     if args.eval_every is None:
         args.eval_every = max(args.steps // 25, 25)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
-    parts = [*data["train"].values(), *data["val"].values()]
-    texts = [(example.source, example.target) for examples in parts for example in examples]
-    run.start(model, optimizer, scaler, digest(texts))
-    if run.step == 0 and args.prompt_init == "text":  # if training only does harm, this is the prompt to keep
+    run.start(model, optimizer, scaler, next(iter(data["train"].values())).about["fingerprint"])
+    if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # kept if training only does harm
         run.log_validation(*validate(model, tokenizer, data, run.extra))
     drawn = {name: repeat_rare(examples, tasks[name], args.repeat_rare) for name, examples in data["train"].items()}
     sampler = Sampler(drawn, args)
@@ -302,7 +305,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm)
         if run.due(args.eval_every):
-            run.log_validation(*validate(model, tokenizer, data, run.extra))
+            metrics, merit = validate(model, tokenizer, data, run.extra)
+            run.log_validation(metrics, step if keeps_last else merit)
         stop = interrupted()
         if run.save_due() or stop:
             run.save()
@@ -346,7 +350,7 @@ class Sampler:
 
     POOL = 50  # updates whose examples are sorted together
 
-    def __init__(self, tasks: dict[str, list[Example]], args: Args) -> None:
+    def __init__(self, tasks: dict[str, Sequence[Example]], args: Args) -> None:
         self.tasks = list(tasks.values())
         self.seed = args.seed
         self.size = global_batch(args)
@@ -653,6 +657,9 @@ def final_results(model: PromptT5, tokenizer: Any, data: Data, extra: Extra) -> 
                 say(f"{title}: {results[at]:.1f} (untrained T5 {untrained[at]:.1f}, majority class {majority:.1f})")
             lines += scoring.prediction_lines(name, examples, answers[name])
         common.write(Path(args.out, f"{split}_predictions.jsonl"), "".join(lines))
+    if extra.get("few"):
+        warn("there is no score to trust: those named val are of the training rows. Score others with --val_data")
+        results["val_is_train"] = 1.0
     return results
 
 
@@ -851,6 +858,7 @@ def build_parser() -> flags.Parser:
     flag.free("--data", type=place, help="your table, or a folder of tasks")
     flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
     flag.fixed("--data_version", **flags.DATA_VERSION)
+    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
     flag.fixed("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
     flag.fixed("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
     flag.fixed("--label_field", help="your answers, by name or number from 0; left out, one such as label")

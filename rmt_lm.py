@@ -14,6 +14,7 @@ With --memory associative, each layer keeps a matrix of keys and values instead.
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.util
 import itertools
@@ -47,7 +48,6 @@ from nanokit.origin import origin, trains
 from nanokit.paths import place
 from nanokit.prepare import corpus
 from nanokit.prepare.windows import BLANK, Data, Questions, Windows
-from nanokit.read.text import read_lines
 from nanokit.run import Run
 from nanokit.steps import chunks, global_batch, learning_rate, seed_dropout, to_device
 
@@ -683,8 +683,8 @@ def sliding_mask(x: Tensor, width: int) -> Tensor:
 TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
 TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
 # --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
-TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=4, pad_token_id=None)
-TINY_CONFIG |= dict(layer_types=["conv", *3 * ["full_attention"]], conv_L_cache=8)
+TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
+TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
 TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
 TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
 
@@ -845,22 +845,24 @@ def score(
     """The scores on windows of n segments and, given the `stop` token, the answer to each question."""
     size = model.args.eval_batch_size or model.args.batch_size
     batches = [part for windows in data.cover(n) for part in windows.split(size)]
-    sums = torch.zeros(2, dtype=torch.float64, device=model.memory.device)
+    summed = torch.zeros((), dtype=torch.float64, device=model.memory.device)
+    right: list[tuple[int, bool]] = []
     answers = []
     model.eval()
     for windows in progress(common.share(batches), "evaluating"):
         memory, loss, wrong = read_windows(model, data, windows, use_memory)
-        sums[0] += loss
-        sums[1] += (wrong == 0).sum()  # greedy decoding gives the answer and its end just when no guess is wrong
+        summed += loss
+        if isinstance(data, Questions):  # greedy decoding gives the answer and its end just when no guess is wrong
+            right += zip(windows.ids.tolist(), (wrong == 0).tolist(), strict=True)
         if stop is not None and isinstance(data, Questions):
             for row, i in enumerate(windows.ids.tolist()):
                 gold = data.records[i].answer[:-1].tolist()
                 answers.append((i, answer_of(model, windows, row, memory, stop) if wrong[row] else gold))
-    total_loss, right = common.total(*sums.tolist())
+    (total_loss,) = common.total(summed.item())
     mean_loss = total_loss / sum(windows.scored for windows in batches)
     scores = dict(loss=mean_loss, ppl=math.exp(min(mean_loss, 700)))
     if isinstance(data, Questions):
-        scores["accuracy"] = 100 * right / data.count
+        scores |= corpus.percentages(data, "accuracy", [is_right for _, is_right in sorted(common.gather(right))])
     return scores, dict(common.gather(answers))
 
 
@@ -889,6 +891,8 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
             carried, answers = score(model, source, n, stop=tokenizer.eos_token_id if is_users and is_main else None)
             if answers and isinstance(source, Questions):
                 corpus.write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
+                squad = corpus.answer_scores(source, answers, tokenizer)
+                results |= {f"{split}_{name}": value for name, value in squad.items()}
             reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
             suffix = "" if is_main else f"_at_{n}"
             results |= {f"{split}_{name}{suffix}": value for name, value in carried.items()}
@@ -900,6 +904,9 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
                 length += f" or a longer record's own, up to {source.longest:,}"
             shown = list(carried)[-1]
             say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
+    if trains(args) and results.get("val_accuracy", 100) < 100 * MASTERED:
+        advice = "raise --steps, or give it more questions or a pretrained --model"
+        warn(f"the task is not learned: {results['val_accuracy']:.0f}% of the validation answers are right; {advice}")
     if common.rank() == 0 and args.show_valid_examples:
         show_examples(model, tokenizer, data.get("val") or data["test"])
     return results
@@ -923,6 +930,12 @@ class Reader:
         self.memory = model.first_memory(1)
         self.tokens = torch.full((1, model.args.overlap), BLANK, device=model.memory.device)  # of this segment
         self.cache = None
+
+    def fork(self) -> Reader:
+        """Another reader at the same place. No tensor is changed in place but the cache, which it makes anew."""
+        other = copy.copy(self)
+        other.cache = None
+        return other
 
     @torch.no_grad()
     def read(self, tokens: Tensor) -> Tensor:
@@ -981,24 +994,23 @@ def generate(
     return new
 
 
+def read_text(model: RMT, tokens: list[int]) -> Reader:
+    reader = Reader(model)
+    for block in progress(chunks(tokens, 100 * model.segment_length), "reading"):
+        reader.read(torch.tensor([block], device=model.memory.device))
+    return reader
+
+
 def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
-    text = "\n".join(read_lines(args.generate))
-    if not text.strip():
-        raise UserError(f"--generate {args.generate} is empty: write a text in it")
-    start = corpus.start_tokens(tokenizer, args)
-    if args.question:
-        prompt = np.concatenate([corpus.encode_text(part, tokenizer) for part in (text, args.question)]).tolist()
-    else:
-        prompt = [token for piece in corpus.encode_pieces(corpus.cut_text([text]), tokenizer) for token in piece]
+    """The file is read once, however many questions there are."""
+    text, prompts = corpus.read_prompts(args, tokenizer)
     if common.rank() == 0:
-        reader = Reader(model)
-        *blocks, rest = chunks(start + prompt, 100 * model.segment_length)
-        for block in progress(blocks, "reading"):
-            reader.read(torch.tensor([block], device=model.memory.device))
-        new = generate(
-            model, [*rest], args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id, reader
-        )
-        print(tokenizer.decode(new).strip() if args.question else tokenizer.decode(new))
+        reader = read_text(model, text)
+        settings = args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id
+        for prompt in prompts:
+            torch.manual_seed(args.seed)
+            new = tokenizer.decode(generate(model, prompt, *settings, reader.fork()))
+            print(" ".join(new.split()) if args.question else new)
 
 
 # ---- Loading and export
@@ -1174,7 +1186,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
     flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
     flag.once("--generate", metavar="FILE", help="continue the text in this file")
-    flag.once("--question", help="answer this about that file")
+    flag.once("--question", action=flags.Repeated, help="answer this about --generate's file; may be repeated")
     flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
     flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
     flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")

@@ -34,20 +34,19 @@ from common import Args, UserError, say, warn
 from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
 from nanokit.exports import literal, make_portable, write_readme
-from nanokit.flags import COUNT, REAL, SHARE, SWITCH, WHOLE
+from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
 from nanokit.models import advice_on, check_vocabulary, pretrained
 from nanokit.muon import Muon, layer_matrices
 from nanokit.origin import origin, trains
 from nanokit.paths import digest, place
 from nanokit.prepare import vocabulary
-from nanokit.prepare.parallel import find_sources, read_texts
-from nanokit.prepare.vocabulary import SENTINELS
+from nanokit.prepare.parallel import find_sources, survey
 from nanokit.read import splits
 from nanokit.read.splits import hold_out_seed
 from nanokit.read.text import read_lines
 from nanokit.read.tokens import clip
 from nanokit.run import Run
-from nanokit.score.texts import as_scored, bleu_for, has_sacrebleu, text_scores
+from nanokit.score.texts import bleu, has_sacrebleu, text_scores
 from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
@@ -239,6 +238,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     fingerprint = digest(data["train"].tokens, data["val"].tokens)
     run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
     drops_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
+    speed.settle_recompute(model.lm, args.max_tokens, args)
     speed.use_faster_dropout(model)
     if args.compile:
         speed.compile_layers(model)
@@ -450,22 +450,32 @@ def set_decoding(lm: Any, tokenizer: Any, args: Args) -> None:
 class Pairs:
     """Pairs in a run of tokens. `starts` and `lengths` are (n, 2), for the source and the target."""
 
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, args: Args, tail: int = 1) -> None:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        args: Args,
+        tail: int = 1,  # tokens that stay at the end of a side that is cut
+        head: int | None = None,  # or, for a source that loses its start, those that stay there
+        limits: np.ndarray | None = None,  # (n, 2), in place of --max_length
+    ) -> None:
         self.tokens = tokens
         self.starts = starts
         self.stored = lengths
-        self.lengths = lengths.clip(max=args.max_length)
+        self.lengths = lengths.clip(max=args.max_length if limits is None else limits)
         self.tail = tail
+        self.head = head
         self.batches = TokenBatches(self.lengths, args.max_tokens, args.seed)
-        self.texts: list[tuple[str, ...]] = []  # raw, where there is something to translate
-        self.sources: list[list[int]] = []  # and their tokens
+        self.texts: list[tuple[str, ...]] = []  # raw sources and their references, if these are to be translated
+        self.sources: list[list[int]] = []  # and the sources' tokens
 
     def get(self, i: int, rng: np.random.Generator) -> Any:
-        sides = zip(self.starts[i], self.stored[i], self.lengths[i], strict=True)
-        return [
-            vocabulary.shorten(self.tokens[start : start + stored], length, self.tail)
-            for start, stored, length in sides
-        ]
+        sides = zip(self.starts[i], self.stored[i], strict=True)
+        source, target = (self.tokens[start : start + stored] for start, stored in sides)
+        S, T = self.lengths[i]
+        tail = self.tail if self.head is None else max(S - self.head, 1)
+        return [vocabulary.shorten(source, S, tail), vocabulary.shorten(target, T, self.tail)]
 
 
 class Spans(Pairs):
@@ -475,8 +485,7 @@ class Spans(Pairs):
         self.args = args
         self.end = tokenizer.eos_token_id
         self.size = max(min(args.max_length - 2, args.max_tokens // 2), 1)
-        vocabulary = tokenizer.get_vocab()
-        self.sentinels = np.array([vocabulary[name] for name in SENTINELS if name in vocabulary])
+        self.sentinels = np.array(vocabulary.sentinels(tokenizer))
         needed = noise_counts(self.size, args)[1]
         if len(self.sentinels) < needed:
             problem = f"span corruption needs {needed} <extra_id_N> tokens and the tokenizer has {len(self.sentinels)}"
@@ -491,39 +500,44 @@ class Spans(Pairs):
         return [np.append(side, self.end) for side in corrupt(chunk, self.sentinels, rng, self.args)]
 
 
-def training_pairs(tokens: np.ndarray, hold_out: bool, args: Args, tail: int = 1) -> tuple[Pairs, set[int]]:
-    """The pairs that pass the filters, and the numbers of those held out."""
+def training_pairs(
+    tokens: np.ndarray, hold_out: bool | list[int], args: Args, tail: int = 1, head: int | None = None
+) -> tuple[Pairs, set[int]]:
+    """The pairs that pass the filters, and the numbers of those held out: the given ones or, with True, a sample."""
     ends = np.flatnonzero(tokens < 0)
     stored = np.diff(ends, prepend=-1).reshape(-1, 2) - 1  # (n, 2)
     source, target = stored.T
-    held = splits.hold_out(list(range(len(stored))), hold_out_seed(args))[1] if hold_out else []
+    held = splits.hold_out([*range(len(stored))], hold_out_seed(args))[1] if hold_out is True else hold_out or []
+    limits = np.full_like(stored, args.max_length)
+    if args.truncate_sources and not released.reads_as_before(args):  # a source gives way to its target in the budget
+        limits[:, 0] = np.clip(args.max_tokens - target, tail + (head or 0) + 1, args.max_length)
     is_long = (target if args.truncate_sources else stored.max(1)) >= args.max_length
     reasons = {
         "held out": np.isin(np.arange(len(stored)), held),
         "with an empty side": stored.min(1) == 0,
         "not under --max_length": is_long,
         "over --length_ratio": stored.max(1) > (args.length_ratio or 2**31) * stored.min(1),
-        "over --max_tokens": source.clip(max=args.max_length) + target > args.max_tokens,
+        "over --max_tokens": source.clip(max=limits[:, 0]) + target > args.max_tokens,
     }
     keep = np.ones(len(stored), bool)
     dropped = []
     for reason, hit in reasons.items():
         dropped.append(f"{(keep & hit).sum():,} {reason}")
         keep &= ~hit
-    cut = (keep & (source > args.max_length)).sum()
+    cut = (keep & (source > limits[:, 0])).sum()
     say(f"train: kept {keep.sum():,} pairs, truncated {cut:,}, dropped {', '.join(dropped)}")
     if (is_long & (target < args.max_length)).any():
         say("--truncate_sources would keep the pairs whose source alone is too long")
     if not keep.any():
         raise UserError(f"no training pair is left in {args.data}: see the counts above")
     starts = ends.reshape(-1, 2) - stored
-    return Pairs(tokens, starts[keep], stored[keep], args, tail), set(held)
+    return Pairs(tokens, starts[keep], stored[keep], args, tail, head, limits[keep]), set(held)
 
 
 def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args: Args) -> Pairs:
     """Every line stays. One that is too long is cut for the model, but its reference is not."""
-    sources = vocabulary.encode_sources(split, [source for source, _ in texts], tokenizer, args)
-    clipped = [(source, clip(target, args.max_length)) for source, target in texts]
+    sources = vocabulary.encode_sources(split, [source for source, *_ in texts], tokenizer, args)
+    clipped = [(source, clip(target, args.max_length)) for source, target, *_ in texts]
     targets = vocabulary.encode_targets(tokenizer, clipped)
     cut = sum(len(ids) > args.max_length for ids in targets)
     if cut:
@@ -573,16 +587,18 @@ def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str,
 
 def load_pairs(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
     data = {}
-    texts = {split: list(read_texts(source, args)) for split, source in sources.items() if split != "train"}
+    found = survey(sources, args)
+    if args.truncate_from is None:
+        args.truncate_from = "start" if found["is_dialogue"] else "end"
     if "train" in sources:
         tokens = vocabulary.tokenised(sources["train"], tokenizer, args)
-        data["train"], held = training_pairs(tokens, "val" not in sources, args, vocabulary.tail_length(tokenizer))
-        if held:
-            texts["val"] = [pair for i, pair in enumerate(read_texts(sources["train"], args)) if i in held]
-    for split, pairs in texts.items():
+        kept = vocabulary.tail_length(tokenizer), vocabulary.head_length(tokenizer, args)
+        data["train"], _ = training_pairs(tokens, found["held"], args, *kept)
+    for split, pairs in found["texts"].items():
         if not any(map(any, pairs)):
             raise UserError(f"{sources.get(split, [args.data])[0]} is empty: fill it or remove it")
-        data[split] = scoring_pairs(split, pairs, tokenizer, args)
+        texts = splits.first_of(split, [*map(tuple, pairs)], args.eval_examples)
+        data[split] = scoring_pairs(split, texts, tokenizer, args)
     for split in data:
         count_unknown(split, data[split], tokenizer)
     return data
@@ -590,11 +606,7 @@ def load_pairs(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str,
 
 def load_data(args: Args, tokenizer: Any) -> dict[str, Pairs]:
     sources = find_sources(args)
-    firsts = [next(read_texts(source, args), None) for source in sources.values()]
-    sides = {len(first) for first in firsts if first}
-    if len(sides) > 1:
-        raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
-    return (load_pairs if sides == {2} else load_spans)(sources, tokenizer, args)
+    return (load_pairs if survey(sources, args)["are_pairs"] else load_spans)(sources, tokenizer, args)
 
 
 # ---- Evaluation and generation
@@ -618,10 +630,9 @@ def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> t
     metrics = dict(val_loss=evaluate(model, pairs))
     if tokenizer and pairs.texts and args.bleu_examples and has_sacrebleu():
         stride = math.ceil(len(pairs.texts) / args.bleu_examples)
-        lines, references = map(list, zip(*pairs.texts[::stride], strict=True))
-        outputs = translate(model, tokenizer, lines, pairs.sources[::stride], greedy=True)
-        outputs, references = as_scored(outputs, references)
-        metrics["val_bleu"] = bleu_for(references).corpus_score(outputs, [references]).score
+        texts = pairs.texts[::stride]
+        outputs = translate(model, tokenizer, [line for line, *_ in texts], pairs.sources[::stride], greedy=True)
+        metrics["val_bleu"] = bleu(outputs, [references for _, *references in texts])
     if args.best_by == "bleu":
         return metrics, metrics["val_bleu"] - 1e-6 * metrics["val_loss"]  # the loss settles a tie
     return metrics, -metrics["val_loss"]
@@ -668,7 +679,7 @@ def translate(
                 max_new_tokens=int(caps.max()) + 1,
                 **options,
             )
-        done += zip(rows, tokenizer.batch_decode(out, skip_special_tokens=True), strict=True)
+        done += zip(rows, vocabulary.decode(tokenizer, out.tolist(), [sources[i] for i in rows]), strict=True)
     outputs = dict(common.gather(done))
     return [" ".join(outputs.get(i, "").splitlines()).strip() for i in range(len(lines))]
 
@@ -680,13 +691,13 @@ def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dic
         pairs = data[split]
         scores = dict(loss=evaluate(model, pairs))
         if pairs.texts:
-            lines, references = map(list, zip(*pairs.texts, strict=True))
+            lines = [line for line, *_ in pairs.texts]
             outputs = translate(model, tokenizer, lines, pairs.sources)
             common.write(out / f"{split}_predictions.txt", "".join(line + "\n" for line in outputs))
             if split == "val":
                 for line, output in zip(lines[:3], outputs, strict=False):
                     say(f"    {line[:200]}\n -> {output[:200]}")
-            scores |= text_scores(outputs, references, out)
+            scores |= text_scores(outputs, [references for _, *references in pairs.texts], out)
         say(f"{split}: " + ", ".join(f"{name} {value:.2f}" for name, value in scores.items()))
         results |= {f"{split}_{name}": value for name, value in scores.items()}
     return results
@@ -694,7 +705,8 @@ def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dic
 
 def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> None:
     lines = [line.strip() for line in read_lines(args.generate)]
-    for output in translate(model, tokenizer, lines, vocabulary.encode_sources(args.generate, lines, tokenizer, args)):
+    sources = vocabulary.encode_sources(args.generate, lines, tokenizer, args, gaps=True)
+    for output in translate(model, tokenizer, lines, sources):
         if common.rank() == 0:
             print(output)
 
@@ -816,6 +828,7 @@ def build_parser() -> flags.Parser:
     flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
     flag.fixed("--max_length", type=flags.number(int, 8), default=512, help="each side is shorter")
     flag.fixed("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
+    flag.fixed("--truncate_from", choices=["end", "start"], was="end", help="of a source; left out, a dialogue's start")
     flag.fixed("--length_ratio", type=RATIO, help="drop pairs more lopsided than this")
     flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
     flag.fixed("--mean_span", type=flags.number(float, 1), default=3.0, help="tokens in a hidden span")
@@ -824,6 +837,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--temperature", type=flags.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
     flag.free("--steps", type=COUNT, default=4000, help="optimizer updates")
     flag.fixed("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
+    flag.free("--recompute", **BOOL, was=False, help="rerun layers in the backward pass; left out, if memory is short")
     flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
     flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
     flag.fixed("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
@@ -853,6 +867,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("evaluation, generation and export")
     flag.once("--eval_only", **SWITCH, help="score the run in --out")
     flag.free("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
+    flag.fixed("--eval_examples", type=COUNT, help="score only this many pairs at the start of each split")
     flag.once("--generate", metavar="FILE", help="translate each line of this file")
     flag.free("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
     flag.free("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")

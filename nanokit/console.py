@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 from tqdm import tqdm
 
-from common import T, UserError, listening, rank, say, total
+from common import T, UserError, listening, rank, total
 
 STOP = threading.Event()  # set by SIGTERM and Ctrl-C
 CTRL_C = threading.Event()
@@ -36,12 +36,12 @@ def progress(items: Iterable[T], name: str) -> Iterator[T]:
     """A bar on a terminal, and a plain line each half minute elsewhere."""
     began = shown = time.monotonic()
     for done, item in enumerate(tqdm(items, name, leave=False, disable=rank() > 0 or not sys.stderr.isatty())):
-        if done and time.monotonic() - shown > 30 and not sys.stderr.isatty():
+        if done and time.monotonic() - shown > 30 and rank() == 0 and not sys.stderr.isatty():
             shown = time.monotonic()
+            line = f"{name}: {done:,}"
             if isinstance(items, Collection):
-                say(f"{name}: {done:,} of {len(items):,}, {time_left(shown - began, done, len(items))}")
-            else:
-                say(f"{name}: {done:,}")
+                line += f" of {len(items):,}, {time_left(shown - began, done, len(items))}"
+            tqdm.write(line, file=sys.stderr)  # not by `say`, or a cache would say it again
         yield item
 
 

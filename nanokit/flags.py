@@ -54,6 +54,14 @@ FROZEN_DTYPE: dict[str, Any] = dict(choices=["auto", "fp32"], default="auto", wa
 DATA_VERSION: dict[str, Any] = dict(type=int, choices=[1, 2], default=2, was=1, help="1 reads data as earlier runs did")
 
 
+class Repeated(argparse.Action):
+    """The values of a flag that may be given several times, as a list."""
+
+    def __call__(self, parser: Any, namespace: Args, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, [*earlier, value] if isinstance(earlier, list) else [value])
+
+
 class Section:
     """A group of flags. How a flag is added says how it is treated, and the plain way is the safe one.
 

@@ -21,7 +21,7 @@ from common import Args
 # ---- Names that have moved
 
 SHARED = "released console steps paths origin resume flags logs run folder exports models muon speed"
-SHARED += " read.text read.tables read.records read.splits read.tokens"
+SHARED += " read.text read.tables read.records read.splits read.tokens read.cache"
 HOMES = dict(  # the modules in which to look for each file's names, before the shared ones
     common="",
     rmt_lm="prepare.windows prepare.corpus",

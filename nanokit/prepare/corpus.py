@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,14 @@ from common import Args, UserError, say
 from nanokit import released
 from nanokit.models import pretrained_tokenizer
 from nanokit.origin import checkpoint_notes, origin, trains
-from nanokit.paths import digest
+from nanokit.paths import digest, files_of
 from nanokit.prepare.windows import (
     FACT,
     KEY_ALPHABETS,
     LOOKS,
     QUESTION,
     THINGS,
+    Asked,
     Book,
     Corpus,
     Data,
@@ -30,11 +33,14 @@ from nanokit.prepare.windows import (
     Questions,
     Record,
 )
-from nanokit.read.records import holds_rows, is_documents, read_rows
+from nanokit.read.cache import cached_tokens, remembered
+from nanokit.read.records import holds_rows, is_documents, read_rows, start_of
 from nanokit.read.splits import find_splits, first_of, held_out, list_splits, parted, warn_of_overlap
-from nanokit.read.tables import Row, naming_columns
+from nanokit.read.tables import Row, as_list, naming_columns
 from nanokit.read.text import read_blocks, read_lines
-from nanokit.read.tokens import SpecialText, cached_tokens, encode
+from nanokit.read.tokens import SpecialText, encode
+from nanokit.score.answers import token_f1
+from nanokit.score.answers import words as answer_words
 
 # Columns beside input_ids, with the value by which each masks a token.
 MASKS = dict(attention_mask=0, labels=-100, loss_mask=0, completion_mask=0, assistant_masks=0)
@@ -138,7 +144,7 @@ def corpus_tokens(source: Any, tokenizer: Any, args: Args) -> np.ndarray:
 
 
 CONTEXTS = ("input", "context")
-ANSWERS = ("target", "answer")
+ANSWERS = ("target", "answer", "answers")
 QUESTION_FIELDS = [*CONTEXTS, "question", *ANSWERS]
 
 
@@ -158,11 +164,31 @@ def encode_text(text: str, tokenizer: Any) -> np.ndarray:
     return np.concatenate([np.array(ids, np.int32) for ids in rows])
 
 
+def _golds(row: Row) -> list[str]:
+    """One answer, a list of them, or SQuAD's {"text": [...]}. The first is trained on."""
+    found = row[next((name for name in ANSWERS if name in row), ANSWERS[0])]
+    found = found.get("text") if isinstance(found, dict) else found
+    answers = [Row(one if isinstance(one, dict) else dict(text=one), row.where) for one in as_list(found)]
+    return [answer.text("text").strip() for answer in answers] or [""]
+
+
+def _golds_and_files(source: Any) -> list[tuple[list[str], str]]:
+    files = files_of(source)
+    if len(files) < 2 or all(re.search(r"(shard|part|chunk)[\W_]*\d|\d-of-\d", file.name) for file in files):
+        return [(_golds(row), "") for row in read_rows(source, QUESTION_FIELDS, only=QUESTION_FIELDS)]
+    folder = os.path.commonpath(files)
+    found = []
+    for file in filter(start_of, files):
+        name = re.sub(r"(\.[a-z]\w*)+$", "", os.path.relpath(file, folder)).replace("/", "_")
+        found += [(golds, name) for golds, _ in _golds_and_files(file)]
+    return found
+
+
 def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
     """Each record as three lengths, then its context, question and answer."""
     special = SpecialText(tokenizer)
     for row in naming_columns(source, read_rows(source, QUESTION_FIELDS, only=QUESTION_FIELDS)):
-        texts = row.text(*CONTEXTS), row.text("question"), row.text(*ANSWERS)
+        texts = row.text(*CONTEXTS), row.text("question"), _golds(row)[0]
         special.count(*texts)
         context, question, answer = (encode_text(text, tokenizer) for text in texts)
         if not len(question) or not len(answer):
@@ -174,11 +200,14 @@ def encode_records(source: Any, tokenizer: Any) -> Iterator[bytes]:
 
 def read_records(source: Any, tokenizer: Any, args: Args) -> list[Record]:
     tokens = np.asarray(cached_tokens([source], tokenizer, "questions", encode_records(source, tokenizer), args))
-    records = []
+    records: list[Record] = []
     at = 0
-    while at < len(tokens):
+    for golds, file in remembered([source], "answers", lambda: _golds_and_files(source), args):
         bounds = at + 3 + np.cumsum([0, *tokens[at : at + 3]])
-        records.append(Record(*(tokens[low:high] for low, high in itertools.pairwise(bounds))))
+        record = Asked(*(tokens[low:high] for low, high in itertools.pairwise(bounds)))
+        record.golds = golds
+        record.file = file
+        records.append(record)
         at = bounds[-1]
     return records
 
@@ -223,7 +252,8 @@ def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: in
     data: dict[str, Data] = {}
     for split, kept in records.items():
         if split != "train":
-            kept = first_of(split, kept, args.eval_examples)
+            files = itertools.groupby(kept, lambda record: getattr(record, "file", ""))
+            kept = [one for _, group in files for one in first_of(split, list(group), args.eval_examples)]
         lengths = [sum(map(len, record)) for record in kept]
         if args.sliding_window and max(lengths) > min(args.curriculum) * size:
             raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
@@ -253,7 +283,10 @@ def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args, size: int =
 def load_splits(args: Args, tokenizer: Any, size: int) -> dict[str, Data]:
     """`size` is the number of tokens in a segment."""
     sources = find_splits(args) if args.data else {}
-    kinds = {asks_questions(source, args) for source in sources.values()}
+    kinds = set()
+    for source in sources.values():
+        asks = functools.partial(asks_questions, source, args)
+        kinds.add(remembered([source], ["asks", args.text_field], asks, args))
     if len(kinds) > 1:
         raise UserError("some splits of --data and --val_data are questions and some are text: make them alike")
     if kinds == {True}:
@@ -283,10 +316,45 @@ def fingerprint(data: dict[str, Data]) -> str:
     return digest(*arrays)
 
 
+def read_prompts(args: Args, tokenizer: Any) -> tuple[list[int], list[list[int]]]:
+    """--generate's file, and the prompts that go on from it: each --question or, with none, the file's last token."""
+    text = "\n".join(read_lines(args.generate))
+    if not text.strip():
+        raise UserError(f"--generate {args.generate} is empty: write a text in it")
+    tokens = start_tokens(tokenizer, args)
+    if not args.question:
+        tokens += [token for piece in encode_pieces(cut_text([text]), tokenizer) for token in piece]
+        return tokens[:-1], [tokens[-1:]]
+    questions = [encode_text(question, tokenizer).tolist() for question in as_list(args.question)]
+    if not all(questions):
+        raise UserError("a --question is blank")
+    return tokens + encode_text(text, tokenizer).tolist(), questions
+
+
 def write_predictions(path: Path, data: Questions, answers: dict[int, list[int]], tokenizer: Any) -> None:
     lines = []
     for i, record in enumerate(data.records):
         parts = dict(question=record.question, prediction=answers[i], gold=record.answer[:-1])
         line = {name: tokenizer.decode(tokens).strip() for name, tokens in parts.items()}
+        line["golds"] = getattr(record, "golds", [line["gold"]])
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
     common.write(path, "".join(lines))
+
+
+def answer_scores(data: Questions, answers: dict[int, list[int]], tokenizer: Any) -> dict[str, float]:
+    """SQuAD's two scores, against the best of each question's right answers."""
+    f1 = []
+    exact = []
+    for i, record in enumerate(data.records):
+        answer = tokenizer.decode(answers[i])
+        golds = getattr(record, "golds", [tokenizer.decode(record.answer[:-1])])
+        f1.append(max(token_f1(answer, gold) for gold in golds))
+        exact.append(answer_words(answer) in map(answer_words, golds))
+    return percentages(data, "f1", f1) | percentages(data, "exact_match", exact)
+
+
+def percentages(data: Questions, metric: str, values: Sequence[float]) -> dict[str, float]:
+    """The mean of a value for each question: of each file, where there are several, and then of all."""
+    files = np.array([getattr(record, "file", "") for record in vars(data).get("records", [])])
+    means = {f"{file}_{metric}": np.array(values)[files == file].mean() for file in dict.fromkeys(files) if file}
+    return {name: 100 * float(mean) for name, mean in (means | {metric: np.mean(values)}).items()}

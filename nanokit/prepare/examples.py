@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import common
 from common import Args, UserError, say, warn
+from nanokit import released
 from nanokit.console import listing, progress
+from nanokit.origin import trains
+from nanokit.paths import digest
 from nanokit.prepare.labels import (
     LABEL_COLUMNS,
     TABLE_FIELDS,
@@ -32,8 +34,9 @@ from nanokit.prepare.labels import (
     wording,
 )
 from nanokit.prepare.tasks import TASKS, Task, task_rows, task_sources
+from nanokit.read.cache import Stored, cached_examples
 from nanokit.read.records import holds_rows, read_rows
-from nanokit.read.splits import find_splits, first_of, hold_out, hold_out_seed
+from nanokit.read.splits import find_splits, first_of, held_out, hold_out, hold_out_seed, parted, warn_of_overlap
 from nanokit.read.tables import Row, naming_columns
 from nanokit.read.text import read_lines
 from nanokit.read.tokens import SpecialText, clip, encode, truncate
@@ -46,7 +49,11 @@ TOPICS = dict(
 )
 SENTENCES = "I was thinking about {}.|Tell me more about {}.|My sister loves {}.|We talked about {} all day.".split("|")
 SENTENCES += ["Is {} popular here?", "There is a new book on {}.", "He knows nothing about {}.", "Today it is all {}."]
-Data = dict[str, dict[str, list[Example]]]  # by split, then by task
+Data = dict[str, dict[str, Any]]  # by split, then by task: a list of Example or, for training, a Stored
+FEWEST_HELD = 20  # rows. With fewer, chance would pick the best weights
+# The flags that the examples depend on.
+SETTINGS = "datasets text_fields label_field label_names targets wording classes add_task_prefix add_verbalizer".split()
+SETTINGS += "max_source_length max_target_length hold_out_test eval_examples eval_sample data_version".split()
 
 
 def demo_splits() -> dict[str, Any]:
@@ -74,11 +81,10 @@ def count_unknown(title: str, examples: list[Example], tokenizer: Any, args: Arg
 
 
 def tokenise(title: str, examples: list[Example], tokenizer: Any, args: Args, dropped: str = "0") -> list[Example]:
-    """Each rank tokenises a share, and all get the whole."""
     done = []
     cut = 0
     special = SpecialText(tokenizer)
-    for chunk in progress(chunks(common.share(examples), 1000), "tokenising"):
+    for chunk in progress(chunks(examples, 1000), "tokenising"):
         special.count(*(example.source for example in chunk))
         sources = encode(tokenizer, [clip(example.source, args.max_source_length) for example in chunk])
         targets = encode(tokenizer, [clip(example.target, args.max_target_length) for example in chunk])
@@ -90,19 +96,24 @@ def tokenise(title: str, examples: list[Example], tokenizer: Any, args: Args, dr
             source = source[:-tail][: args.max_source_length - tail] + source[-tail:]
             target = truncate(target, args.max_target_length) if example.target else []
             done.append(example._replace(source_ids=np.array(source, np.int32), target_ids=np.array(target, np.int32)))
-    say(f"{title}: kept {len(examples):,}, truncated {int(common.total(cut)[0]):,} of them, dropped {dropped}")
+    say(f"{title}: kept {len(examples):,}, truncated {cut:,} of them, dropped {dropped}")
     special.report(title)
-    done = common.gather(done)
     count_unknown(title, done, tokenizer, args)
     return done
 
 
-def read_task(name: str, args: Args, extra: Extra) -> dict[str, list[Example]]:
+def _sources(name: str, args: Args) -> dict[str, Any]:
     if args.datasets:
-        rows = {split: task_rows(name, source) for split, source in task_sources(name, args).items()}
+        return task_sources(name, args)
+    return find_splits(args) if args.data else demo_splits()
+
+
+def read_task(name: str, args: Args, extra: Extra, sources: dict[str, Any] | None = None) -> dict[str, list[Example]]:
+    sources = sources or _sources(name, args)
+    if args.datasets:
+        rows = {split: task_rows(name, source) for split, source in sources.items()}
     else:
         columns = [*(args.text_fields or []), *([args.label_field] if args.label_field else LABEL_COLUMNS)]
-        sources = find_splits(args) if args.data else demo_splits()
         rows = {split: list(read_rows(source, columns)) for split, source in sources.items()}
     empty = [split for split in rows if not rows[split] and (split != "test" or len(rows) == 1)]
     if empty:
@@ -121,8 +132,14 @@ def read_task(name: str, args: Args, extra: Extra) -> dict[str, list[Example]]:
         if not args.datasets:
             count_blank(f"{name} {split}", rows[split], args.text_fields or spec.fields)
         splits[split] = make_examples(name, spec, naming_columns(name, rows[split]), args)
+    for split in [split for split in splits if split != "train"]:
+        trained_on = (example.source for example in splits.get("train", []))
+        warn_of_overlap(f"{name} {split}", [example.source for example in splits[split]], trained_on)
     if "val" not in splits and "train" in splits:
-        splits["train"], splits["val"] = hold_out_groups(splits["train"], hold_out_seed(args), 0.1, 1000)
+        splits["train"], splits["val"] = _hold_out(splits["train"], spec, args)
+        if splits["val"] is splits["train"]:
+            extra["few"] = [*extra.get("few", []), name]
+            warn(f"{name} has too few rows to hold any out. All are trained on, and the last weights are kept")
     if args.hold_out_test and "test" not in splits:
         splits["val"], splits["test"] = hold_out_groups(splits["val"], 0, 0.5, len(splits["val"]))
     if "train" in splits and spec.classes:
@@ -131,6 +148,16 @@ def read_task(name: str, args: Args, extra: Extra) -> dict[str, list[Example]]:
         if unseen:
             warn(f"{name}: no training example has the label {listing(unseen)}")
     return splits
+
+
+def _hold_out(examples: list[Example], spec: Task, args: Args) -> tuple[list[Example], list[Example]]:
+    groups = grouped(examples)
+    is_new = not released.reads_as_before(args)
+    if spec.classes and is_new and 0.1 * len(examples) < FEWEST_HELD:
+        return examples, examples
+    classes = [group[0].golds[0] for group in groups] if spec.classes else []
+    rest, held = parted(groups, held_out([group[0].source for group in groups], args, 0.1, classes))
+    return list(itertools.chain(*rest)), list(itertools.chain(*held))
 
 
 def eval_sample(title: str, examples: list[Example], args: Args) -> list[Example]:
@@ -146,9 +173,48 @@ def eval_sample(title: str, examples: list[Example], args: Args) -> list[Example
 
 
 def load_data(args: Args, tokenizer: Any, extra: Extra) -> Data:
+    """`extra` gains what the data shows. Any task's `data["train"][name].about["fingerprint"]` is that of all."""
+    sources = {name: _sources(name, args) for name in args.datasets or ["table"]}
+
+    def produce(about: dict[str, Any]) -> Iterator[tuple[str, int, Any]]:
+        about["extra"] = found = dict(known, few=[])
+        data = _tokenised(sources, tokenizer, args, found)
+        parts = [*data["train"].values(), *data["val"].values()]
+        about["fingerprint"] = digest([(example.source, example.target) for part in parts for example in part])
+        for split, tasks in data.items():
+            for name, examples in tasks.items():
+                classes = find_tasks(args, found)[name].classes
+                for example in examples:
+                    lists = dict(source_ids=example.source_ids.tolist(), target_ids=example.target_ids.tolist())
+                    tag = classes.index(example.golds[0]) if classes else 0
+                    yield f"{split} {name}", tag, example._replace(**lists)
+
+    # Training finds its table in the data, again when it resumes. Scoring, and earlier runs, take the checkpoint's.
+    finds_table = trains(args) and not released.reads_as_before(args)
+    known = {"table": extra["table"]} if "table" in extra and not finds_table else {}
+    settings = [known, *(vars(args).get(name) for name in SETTINGS)]
+    settings += [hold_out_seed(args), {name: [*splits] for name, splits in sources.items()}]
+    settings += [TASKS[name][: len(TABLE_FIELDS)] for name in args.datasets or []]
+    files = [source for splits in sources.values() for source in splits.values()]
+    stored = cached_examples(files, tokenizer, settings, produce, _from_json, args)
     data: Data = dict(train={}, val={}, test={})
-    for name in args.datasets or ["table"]:
-        splits = read_task(name, args, extra)
+    for title, examples in stored.items():
+        split, name = title.split()
+        data[split][name] = examples if split == "train" else examples[:]
+    extra |= examples.about["extra"]
+    return data
+
+
+def _from_json(fields: list[Any]) -> Example:
+    example = Example(*fields)
+    source, target = (np.array(ids, np.int32) for ids in (example.source_ids, example.target_ids))
+    return example._replace(source_ids=source, target_ids=target)
+
+
+def _tokenised(sources: dict[str, dict[str, Any]], tokenizer: Any, args: Args, extra: Extra) -> Data:
+    data: Data = dict(train={}, val={}, test={})
+    for name in sources:
+        splits = read_task(name, args, extra, sources[name])
         spec = find_tasks(args, extra)[name]
         labels = encode_labels(spec, tokenizer, args)
         examples = splits.pop("train", None)
@@ -179,14 +245,18 @@ def hold_out_groups(
     return list(itertools.chain(*rest)), list(itertools.chain(*held))
 
 
-def repeat_rare(examples: list[Example], spec: Task, power: float) -> list[Example]:
+def repeat_rare(examples: Sequence[Example], spec: Task, power: float) -> Sequence[Example]:
     """Many updates would otherwise hold no row of a rare class."""
-    if not spec.classes:
+    if not spec.classes or not power:
         return examples
-    sizes = Counter(example.golds[0] for example in examples)
-    most = max(sizes.values())
-    copies = {label: round((most / size) ** power) for label, size in sizes.items()}
-    return [example for example in examples for _ in range(copies[example.golds[0]])]
+    if isinstance(examples, Stored):
+        classes = examples.places[:, 2]
+    else:
+        classes = np.array([spec.classes.index(example.golds[0]) for example in examples])
+    sizes = np.bincount(classes)
+    copies = np.round((sizes.max() / sizes[classes]) ** power).astype(int)
+    picks = np.repeat(np.arange(len(examples)), copies)
+    return examples.take(picks) if isinstance(examples, Stored) else [examples[i] for i in picks]
 
 
 def read_inputs(path: Path, name: str, spec: Task, args: Args) -> list[Row]:

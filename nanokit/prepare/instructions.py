@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,14 @@ from nanokit import released
 from nanokit.console import progress
 from nanokit.prepare.chats import COLUMNS, Chat, completion_only, demo_splits, read_chat, reason_to_drop, says_something
 from nanokit.prepare.templates import Example, Template
+from nanokit.read.cache import cached_examples
 from nanokit.read.records import read_rows
-from nanokit.read.splits import find_splits, first_of, hold_out, hold_out_seed
+from nanokit.read.splits import find_splits, first_of, held_out, hold_out_seed, warn_of_overlap
 from nanokit.read.tables import Row, naming_columns
 from nanokit.read.tokens import SpecialText, clip
-from nanokit.steps import chunks
 
-Data = dict[str, list[Example]]  # by split
+Data = dict[str, Any]  # by split: a list of Example or, for training, a Stored
+SETTINGS = ["masks", "data_version", "max_length", "eval_examples"]  # the flags that the examples depend on
 
 
 def notices(chat: Chat, examples: int, template: Template) -> Iterator[str]:
@@ -61,35 +64,33 @@ def write_record(row: Row, template: Template, args: Args, special: SpecialText,
 
 
 def load_split(split: str, rows: list[Row], template: Template, args: Args) -> list[Example]:
-    """Each rank tokenises a share, and all get the whole."""
-    done: list[list[Example]] = []  # for each record
+    return list(_encode_split(split, rows, template, args))
+
+
+def _encode_split(split: str, rows: Iterable[Row], template: Template, args: Args) -> Iterator[Example]:
     counts: Counter[tuple[str, str]] = Counter({("dropped", "with no answer within --max_length"): 0})
-    mine = naming_columns(split, common.share(rows))
     special = SpecialText(template.tokenizer)
-    with common.together():
-        for chunk in progress(chunks(common.share(rows), 256), "tokenising"):
-            records = []
-            for row in itertools.islice(mine, len(chunk)):
-                with common.blame(f"{row.where}: the chat template refuses this record"):
-                    records.append(write_record(row, template, args, special, counts))
-            examples = iter(template.encode([text for texts in records for text in texts]))
-            for texts in records:
-                cut = [cut_example(next(examples), args.max_length, counts) for _ in texts]
-                done.append([example for example in cut if example])
-    next(mine, None)  # names the columns that were left out
+
+    def marked_texts() -> Iterator[str]:
+        for row in naming_columns(split, rows):
+            with common.blame(f"{row.where}: the chat template refuses this record"):
+                texts = write_record(row, template, args, special, counts)
+            yield from texts
+
+    kept = 0
+    texts = marked_texts()
+    while chunk := list(itertools.islice(texts, 256)):
+        for example in filter(None, (cut_example(whole, args.max_length, counts) for whole in template.encode(chunk))):
+            kept += 1
+            yield example
     special.report(split)
-    kept = [example for examples in common.gather(done) for example in examples]
-    counts, *others = common.gather([counts])
-    for other in others:
-        counts.update(other)
     dropped = ", ".join(f"{n:,} {reason}" for (kind, reason), n in counts.items() if kind == "dropped")
-    say(f"{split}: kept {len(kept):,}, truncated {counts['cut', '']:,} of them, dropped {dropped}")
+    say(f"{split}: kept {kept:,}, truncated {counts['cut', '']:,} of them, dropped {dropped}")
     for (kind, notice), n in counts.items():
         if kind == "noticed":
             say(f"{split}: {n:,} records {notice}")
     if not kept:
         raise UserError(f"no {split} example has an answer within --max_length {args.max_length}: dropped {dropped}")
-    return kept
 
 
 def cut_example(example: Example, limit: int, counts: Counter[tuple[str, str]]) -> Example | None:
@@ -112,14 +113,57 @@ def show_example(example: Example, tokenizer: Any) -> None:
     say("an example, with its scored part in ⟦ ⟧:\n" + "".join(parts))
 
 
+def _input_of(row: Row) -> Hashable:
+    with suppress(Exception):  # a bad record is named when it is tokenised
+        messages = read_chat(row).messages
+        return hash(tuple(message.text for message in messages[:-1] or messages))
+    return row.where
+
+
+def _split_rows(sources: dict[str, Any], args: Args) -> dict[str, Iterable[Row]]:
+    """The training records are streamed, and so read more than once."""
+
+    def training() -> Iterator[tuple[int, Row]]:
+        return enumerate(read_rows(sources["train"], COLUMNS) if "train" in sources else [])
+
+    inputs = [_input_of(row) for _, row in progress(training(), "reading")]
+    scored = {split: list(read_rows(sources[split], COLUMNS)) for split in ("val", "test") if split in sources}
+    for split, rows in scored.items():
+        warn_of_overlap(split, [*map(_input_of, rows)], inputs)
+    held = set()
+    if "train" in sources and "val" not in sources:
+        held = held_out(inputs, args)
+        scored = dict(val=[row for i, row in training() if i in held]) | scored
+    splits: dict[str, Iterable[Row]] = {}
+    if "train" in sources:
+        splits["train"] = (row for i, row in training() if i not in held)
+    return splits | {split: first_of(split, rows, args.eval_examples) for split, rows in scored.items()}
+
+
+def _from_json(signed: list[int]) -> Example:
+    tokens = np.array(signed, np.int32)
+    return Example(np.where(tokens < 0, ~tokens, tokens), tokens < 0)
+
+
 def load_data(args: Args, template: Template) -> Data:
+    """`data["train"].about["fingerprint"]` is that of the training and validation examples."""
     sources = find_splits(args) if args.data else demo_splits()
-    rows = {split: list(read_rows(source, COLUMNS)) for split, source in sources.items()}
-    if "val" not in rows and "train" in rows:
-        rows["train"], rows["val"] = hold_out(rows["train"], hold_out_seed(args))
-    for split in sorted(rows.keys() - {"train"}, reverse=True):
-        rows[split] = first_of(split, rows[split], args.eval_examples)
-    data = {split: load_split(split, part, template, args) for split, part in rows.items()}
+
+    def produce(about: dict[str, Any]) -> Iterator[tuple[str, int, Any]]:
+        sha = hashlib.sha256()
+        for split, rows in _split_rows(sources, args).items():
+            for tokens, scored in _encode_split(split, rows, template, args):
+                if split != "test":
+                    sha.update(tokens.tobytes() + scored.tobytes())
+                yield split, 0, np.where(scored, ~tokens, tokens).tolist()  # a scored token is stored below zero
+        about["fingerprint"] = sha.hexdigest()[:16]
+
+    tokenizer = template.tokenizer
+    settings = [[*sources], template.kind, tokenizer.chat_template, tokenizer.special_tokens_map]
+    settings += [vars(args).get(name) for name in SETTINGS]
+    settings.append(None if "val" in sources else hold_out_seed(args))
+    stored = cached_examples([*sources.values()], tokenizer, settings, produce, _from_json, args)
+    data = {split: examples if split == "train" else examples[:] for split, examples in stored.items()}
     first_few = next(iter(data.values()))[:20]
-    show_example(min(first_few, key=lambda example: len(example.tokens)), template.tokenizer)
+    show_example(min(first_few, key=lambda example: len(example.tokens)), tokenizer)
     return data

@@ -22,6 +22,7 @@ ID_COLUMN = r"(.*[ _])?id|idx|index"
 # What the prompt script keeps in its checkpoints, beside the flags:
 #   "table"     a user's table as a Task, by the names in TABLE_FIELDS
 #   "longest"   by task, the tokens of its longest training target
+#   "few"       the tasks that have too few rows for a hold-out, and so are scored on their training rows
 Extra = dict[str, Any]
 TABLE_FIELDS = ["hub", "fields", "labels", "metrics", "subset", "label_fields", "values", "positive"]
 
@@ -115,7 +116,7 @@ def table_task(rows: list[Row], args: Args) -> Task:
         values = named_values(values, args.label_names)
     elif not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):
         say("these are not classes, so the answers are free text")
-        return Task("", fields, [], ["exact_match", "token_f1"], "", [label])
+        return Task("", fields, [], ["token_f1", "exact_match"], "", [label])
     labels = args.label_names or (values if numeric else [spelled[value] for value in values])
 
     # Where a class is rare, accuracy would favour a prompt that never names it.

@@ -13,9 +13,11 @@ import numpy as np
 
 from common import Args, UserError, warn
 from nanokit import released
+from nanokit.console import progress
 from nanokit.paths import PACKED, Shards, as_source, files_of
+from nanokit.read.cache import remembered
 from nanokit.read.records import holds_rows, read_rows
-from nanokit.read.splits import find_splits, folder_files, list_splits
+from nanokit.read.splits import find_splits, folder_files, held_out, hold_out_seed, list_splits, warn_of_overlap
 from nanokit.read.tables import Row, naming_columns
 from nanokit.read.text import read_lines
 
@@ -23,6 +25,7 @@ from nanokit.read.text import read_lines
 COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output"), ("text",)]
 MORE_COLUMNS = [(name, "summary") for name in ("text", "document", "dialogue", "article")]
 MORE_COLUMNS += [("article", "highlights"), ("context", "response"), ("text", "target"), ("text", "output")]
+TURN_MARK = " | "  # a line of --generate can hold it, and T5 has a token for it
 GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
 ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
 
@@ -85,8 +88,18 @@ def find_sources(args: Args) -> dict[str, Any]:
     return find_splits(args, look=lambda data: list_sources(data, args.suffixes or []))
 
 
+class Dialogue(str):
+    """A source that was a list of turns."""
+
+
 def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
-    """Yields (source, target), or (piece,) of plain text."""
+    """To train on: (source, target) for each of an example's references, or (piece,) of plain text."""
+    for text, *references in read_examples(source, args):
+        yield from [(text, reference) for reference in references] or [(text,)]
+
+
+def read_examples(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
+    """Yields (source, reference, any more references), or (piece,) of plain text."""
     if len(source) == 2:
         for files in zip(*map(files_of, source), strict=True):
             yield from aligned_lines(*files)
@@ -128,8 +141,55 @@ def record_texts(source: Any, names: list[str], known: list[Any] = COLUMNS) -> I
         names = names or next((list(names) for names in known if set(names) <= row.keys()), [])
         if not names:
             raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
-        texts = tuple(row.text(name).strip() for name in names)
-        yield from pieces(texts[0]) if len(texts) == 1 else [texts]
+        if len(names) == 1:
+            yield from pieces(row.text(names[0]).strip())
+        else:
+            turns, references = (_texts_in(row, name) for name in names)
+            yield Dialogue(TURN_MARK.join(turns)) if isinstance(row[names[0]], list) else turns[0], *references
+
+
+def _texts_in(row: Row, name: str) -> list[str]:
+    """A text, or a list of texts or of turns."""
+    if not isinstance(row[name], list):
+        return [row.text(name).strip()]
+    items = [Row(item if isinstance(item, dict) else dict(text=item), row.where) for item in row[name]]
+    return [item.text("text", "content", "value").strip() for item in items] or [""]
+
+
+def survey(sources: dict[str, Any], args: Args) -> dict[str, Any]:
+    """What a start must know of the splits, beside the training tokens.
+
+    are_pairs    or else plain text, and then there is no more
+    is_dialogue  the sources are lists of turns
+    held         the numbers of the training pairs that are held out
+    texts        the examples of each split that is scored
+    """
+    settings = [[*sources], args.suffixes, released.reads_as_before(args), hold_out_seed(args)]
+    sides = [side for source in sources.values() for side in source]
+    return remembered(sides, settings, lambda: _survey(sources, args), args)
+
+
+def _survey(sources: dict[str, Any], args: Args) -> dict[str, Any]:
+    firsts = [first for source in sources.values() if (first := next(read_examples(source, args), None))]
+    kinds = {len(first) > 1 for first in firsts}
+    if len(kinds) > 1:
+        raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
+    if kinds != {True}:
+        return dict(are_pairs=False)
+    texts = {split: list(read_examples(source, args)) for split, source in sources.items() if split != "train"}
+    inputs = []
+    counts = []  # of pairs, for each example
+    for text, *references in progress(read_examples(sources["train"], args), "reading") if "train" in sources else []:
+        inputs.append(hash(text))
+        counts.append(len(references))
+    for split, examples in texts.items():
+        warn_of_overlap(split, [hash(example[0]) for example in examples if example[0]], inputs)
+    held = set()
+    if "train" in sources and "val" not in sources:
+        held = held_out(inputs, args)
+        texts["val"] = [example for i, example in enumerate(read_examples(sources["train"], args)) if i in held]
+    pairs = np.flatnonzero(np.repeat(np.isin(np.arange(len(inputs)), [*held]), np.array(counts, int)))
+    return dict(are_pairs=True, is_dialogue=isinstance(firsts[0][0], Dialogue), held=pairs.tolist(), texts=texts)
 
 
 def pieces(text: str) -> Iterator[tuple[str]]:

@@ -17,11 +17,13 @@ from nanokit.console import listing
 from nanokit.models import advice_on, pretrained_tokenizer
 from nanokit.paths import digest
 from nanokit.prepare.parallel import find_sources, read_texts
+from nanokit.read.cache import cached, cached_tokens, content_digest
 from nanokit.read.records import holds_rows
-from nanokit.read.tokens import SpecialText, cached, cached_tokens, clip, encode
+from nanokit.read.tokens import SpecialText, clip, encode
 
 SPECIALS = dict(bos_token="<s>", pad_token="<pad>", eos_token="</s>", unk_token="<unk>")  # CTranslate2 needs this order
 SENTINELS = [f"<extra_id_{i}>" for i in range(100)]
+GAP = r"<extra_id_\d+>"
 LANGUAGE_CODE = r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"  # NLLB's and mBART's
 
 
@@ -95,9 +97,8 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
     if "tokenizer" not in extra:
         source = find_sources(args)["train"]
         kinds = [holds_rows(side) for side in source]
-        name = (
-            digest(*source, kinds, args.suffixes, args.vocab_size, SPECIALS, released.reads_as_before(args)) + ".json"
-        )
+        settings = [args.suffixes, args.vocab_size, SPECIALS, released.reads_as_before(args)]
+        name = digest(content_digest(source, args), kinds, settings) + ".json"
         extra["tokenizer"] = cached(name, train_bpe(source, args), args).read_text(encoding="utf-8")
     bpe = Tokenizer.from_str(extra["tokenizer"])
     added = [token.content for token in bpe.get_added_tokens_decoder().values()]
@@ -105,10 +106,19 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=bpe, **specials, split_special_tokens=True)
 
 
+def _cuts_start(args: Args) -> bool:
+    return vars(args).get("truncate_from") == "start"
+
+
+def _clipped(sides: tuple[str, ...], args: Args) -> tuple[str, ...]:
+    source, *targets = (clip(text, args.max_length) for text in sides)
+    return sides[0][-len(source) :] if _cuts_start(args) else source, *targets
+
+
 def encode_source(source: tuple[Any, ...], tokenizer: Any, args: Args) -> Iterator[bytes]:
     """Plain text is one run of tokens. Of pairs, each side ends with -1, and a blank side has no tokens."""
     special = SpecialText(tokenizer)
-    texts = (tuple(clip(text, args.max_length) for text in sides) for sides in read_texts(source, args))
+    texts = (_clipped(sides, args) for sides in read_texts(source, args))
     while chunk := list(itertools.islice(texts, 1000)):
         special.count(*itertools.chain(*chunk))
         if len(chunk[0]) == 1:
@@ -138,18 +148,48 @@ def tail_length(tokenizer: Any) -> int:
     return len(ids) - ids.index(tokenizer.eos_token_id)
 
 
-def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args) -> list[list[int]]:
-    rows = encode(tokenizer, [args.source_prefix + clip(line, args.max_length) for line in lines])
+def head_length(tokenizer: Any, args: Args) -> int | None:
+    """Under --truncate_from start, the tokens that stay there: any start token or language, and the prefix."""
+    if not _cuts_start(args):
+        return None
+    one, other = encode(tokenizer, [args.source_prefix + "a", args.source_prefix + "the"])
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
+
+
+def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args, gaps: bool = False) -> list[list[int]]:
+    """With `gaps`, <extra_id_0> and its like are sentinels, and not text."""
+    texts = [args.source_prefix + _clipped((line,), args)[0] for line in lines]
+    rows = encode(tokenizer, texts)
+    for i, text in enumerate(texts if gaps and sentinels(tokenizer) else []):
+        if re.search(GAP, text):  # in training, the space before a gap goes with the hidden word
+            rows[i] = tokenizer(re.sub(rf"\s+(?={GAP})", "", text), split_special_tokens=False)["input_ids"]
     cut = sum(len(ids) > args.max_length for ids in rows)
     say(f"{name}: kept {len(rows):,} lines, truncated {cut:,}, dropped 0")
-    tail = tail_length(tokenizer)
+    head = head_length(tokenizer, args)
+    tail = tail_length(tokenizer) if head is None else max(args.max_length - head, 1)
     return [list(shorten(ids, args.max_length, tail)) or [tokenizer.eos_token_id] for ids in rows]
+
+
+def sentinels(tokenizer: Any) -> list[int]:
+    known = tokenizer.get_vocab()
+    return [known[name] for name in SENTINELS if name in known]
+
+
+def decode(tokenizer: Any, outputs: list[list[int]], sources: Sequence[Any]) -> list[str]:
+    """Where a source has gaps, its output keeps the sentinels, which say what fills which."""
+    marks = set(sentinels(tokenizer))
+    dropped = set(tokenizer.all_special_ids) - marks
+    texts = tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    for i, (output, source) in enumerate(zip(outputs, sources, strict=True)):
+        if marks.intersection(source):
+            texts[i] = tokenizer.decode([token for token in output if token not in dropped])
+    return texts
 
 
 def tokenised(source: tuple[Any, ...], tokenizer: Any, args: Args) -> np.ndarray:
     languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
     settings = [args.suffixes, languages, args.source_prefix, max(args.max_length, 2048)]  # where clip cuts
-    settings.append(released.reads_as_before(args))
+    settings += [released.reads_as_before(args), _cuts_start(args)]
     tokens = cached_tokens(source, tokenizer, settings, encode_source(source, tokenizer, args), args)
     if not len(tokens):
         raise UserError(f"{source[0]} is empty")

@@ -145,6 +145,13 @@ class Record(NamedTuple):
         return hash(self.context.tobytes() + self.question.tobytes())
 
 
+class Asked(Record):
+    """A record, with what scoring needs beside its tokens."""
+
+    golds: list[str]  # all of its right answers
+    file: str  # its file's name, where a split has several
+
+
 class Questions:
     """Questions about texts, which a book may lengthen to n segments. Each starts with a fresh memory."""
 

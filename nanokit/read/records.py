@@ -24,7 +24,7 @@ def is_json(path: Path, line: str) -> bool:
     return bool(named or re.match(r'\{\s*("|\}|$)|\[\s*(\{|\]?\s*$)', line.lstrip()))
 
 
-def _start_of(path: Path) -> str:
+def start_of(path: Path) -> str:
     """A glance at a file, past any blank lines. ASCII tells its format in any encoding, so the rest isn't decoded."""
     with open_bytes(path) as raw:
         return raw.read(2**16).replace(b"\0", b"").decode("latin-1").lstrip("\xef\xbb\xbf\xff\xfe \t\r\n")
@@ -34,10 +34,10 @@ def holds_rows(source: Any) -> bool:
     """Records, as against plain text. A split's first file with any text speaks for all."""
     if not files_of(source):
         return True
-    path = next(filter(_start_of, files_of(source)), files_of(source)[0])
+    path = next(filter(start_of, files_of(source)), files_of(source)[0])
     if re.search(r"\.(csv|tsv|parquet|jsonl?)" + PACKED, path.name, re.I):
         return True
-    return is_json(path, _start_of(path).split("\n")[0])
+    return is_json(path, start_of(path).split("\n")[0])
 
 
 def is_documents(source: Any) -> bool:
@@ -60,7 +60,7 @@ def read_rows(source: Any, columns: Collection[str] = (), only: Collection[str] 
             yield Row(dict(text="".join(read_blocks(path))), str(path))
     elif files_of(source):
         for path in files_of(source):
-            if len(files_of(source)) == 1 or _start_of(path):  # one shard among several may be empty
+            if len(files_of(source)) == 1 or start_of(path):  # one shard among several may be empty
                 yield from read_file(path, columns, only)
     else:
         name = getattr(source, "split", None) or "data"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import math
 import re
 from collections import Counter
@@ -26,6 +27,7 @@ from nanokit.paths import (
     split_of,
     written_by_runs,
 )
+from nanokit.read.cache import content_digest
 from nanokit.read.records import is_documents
 from nanokit.steps import permutation
 
@@ -50,7 +52,7 @@ def find_splits(args: Args, data: str = "", look: Callable[[str], dict[str, Any]
     elif args.eval_only:
         splits.pop("train", None)
         known = checkpoint_notes(args).get("hold_out")
-        if known and "val" in splits and _fingerprint(splits["val"]) in known.values():
+        if known and "val" in splits and _fingerprint(splits["val"], args) in known.values():
             warn("this is the data that the run was trained on, and all of it is scored")
     for split, source in splits.items():
         for side in source if type(source) is tuple else [source]:
@@ -59,13 +61,13 @@ def find_splits(args: Args, data: str = "", look: Callable[[str], dict[str, Any]
     return splits
 
 
-def _fingerprint(source: Any) -> str:
-    return digest(*source) if type(source) is tuple else digest(source)
+def _fingerprint(source: Any, args: Args) -> str:
+    return content_digest(source if type(source) is tuple else [source], args)
 
 
 def check_hold_out(args: Args, data: str, source: Any) -> None:
     """Training notes its data in its checkpoints: a hold-out drawn from changed data would hold trained examples."""
-    found = _fingerprint(source)
+    found = _fingerprint(source, args)
     known = checkpoint_notes(args).setdefault("hold_out", {})
     if trains(args):
         known |= {digest(data): found, "seed": args.seed}
@@ -237,15 +239,22 @@ def hold_out(rows: list[T], seed: int, fraction: float = 0.05, most: int = 1000)
     return rest, [rows[i] for i in sorted(held)]
 
 
-def held_out(inputs: Sequence[Hashable], args: Args, fraction: float = 0.05, most: int = 1000) -> set[int]:
-    """The numbers of the examples to validate on. Equal inputs stay on one side, unless there is no other input."""
-    distinct = list(dict.fromkeys(inputs))
-    if released.reads_as_before(args) or len(distinct) < 2:
-        held = set(hold_out(list(range(len(inputs))), hold_out_seed(args), fraction, most)[1])
-        warn_of_overlap("val", [inputs[i] for i in held], (key for i, key in enumerate(inputs) if i not in held))
-        return held
-    chosen = set(hold_out(distinct, hold_out_seed(args), fraction, most)[1])
-    return {i for i, key in enumerate(inputs) if key in chosen}
+def held_out(inputs: Sequence[Hashable], args: Args, fraction: float = 0.05, classes: Sequence[str] = ()) -> set[int]:
+    """The numbers of the examples to validate on: a share of each class, with equal inputs on one side."""
+    seed = hold_out_seed(args)
+    class_of = dict(zip(inputs, classes or itertools.repeat(""), strict=False))
+    members: dict[str, list[Hashable]] = {}
+    for key, name in class_of.items():
+        members.setdefault(name, []).append(key)
+    chosen: set[Hashable] = set()
+    for keys in members.values():
+        if len(keys) > 1:
+            chosen.update(hold_out(keys, seed, fraction, math.ceil(1000 * len(keys) / len(class_of)))[1])
+    if chosen and not released.reads_as_before(args):
+        return {i for i, key in enumerate(inputs) if key in chosen}
+    held = set(hold_out(list(range(len(inputs))), seed, fraction)[1])
+    warn_of_overlap("val", [inputs[i] for i in held], (key for i, key in enumerate(inputs) if i not in held))
+    return held
 
 
 def parted(rows: Sequence[T], held: set[int]) -> tuple[list[T], list[T]]:

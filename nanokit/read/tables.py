@@ -47,6 +47,10 @@ class Row(dict[str, Any]):
         return str(value)
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def naming_columns(title: Any, rows: Iterable[Row]) -> Iterator[Row]:
     """The rows. Once they have been gone through, the columns that nobody read are named."""
     seen: dict[str, None] = {}

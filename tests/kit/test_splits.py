@@ -16,9 +16,9 @@ import seq2seq_pretrain
 from nanokit.paths import files_of
 from nanokit.prepare.corpus import build_tokenizer, corpus_tokens, encode_pieces, read_pieces
 from nanokit.prepare.parallel import list_sources
+from nanokit.read.cache import cached
 from nanokit.read.records import read_rows
 from nanokit.read.splits import list_splits
-from nanokit.read.tokens import cached
 
 PACKERS = dict(gz=gzip.compress, bz2=bz2.compress, xz=lzma.compress)
 PACKERS["zst"] = lambda content: pyarrow.compress(content, "zstd", asbytes=True)

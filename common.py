@@ -40,7 +40,8 @@ def world() -> int:
 def setup(args: Args) -> torch.device:
     """Choose the device, join the process group and seed."""
     device = torch.device("cpu")
-    if args.device == "cuda" or (args.device == "auto" and torch.cuda.is_available()):
+    wants_cuda = args.device == "cuda" or (args.device == "auto" and torch.cuda.is_available())
+    if wants_cuda and not vars(args).get("export"):  # a merged model may not fit the card that trained it
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
             raise UserError(f"there is no GPU {device.index}: lower --nproc_per_node, or pass --device cpu")
@@ -232,13 +233,21 @@ def read_checkpoint(source: str | Path, script: str | None) -> dict[str, Any]:
 
 
 def read_export(path: Path) -> dict[str, Any]:
+    from safetensors import safe_open
     from safetensors.torch import load_file
 
     saved = json.loads(path.read_text())
     for name, value in saved["args"].items():
         if name not in saved["texts"] and isinstance(value, str) and value.startswith("./"):
             saved["args"][name] = os.path.abspath(path.parent / value)
-    return saved | dict(model=load_file(path.with_name(EXPORT_TENSORS)) if EXPORT_TENSORS in saved["files"] else {})
+    tensors = load_file(path.with_name(EXPORT_TENSORS)) if EXPORT_TENSORS in saved["files"] else {}
+    ours = saved.get("in_stock_files", {})  # our names for the tensors there that --model doesn't load
+    for shard in path.parent.glob("model*.safetensors") if ours else []:
+        with safe_open(shard, "pt") as file:
+            tensors |= {ours[name]: file.get_tensor(name) for name in file.keys() if name in ours}
+    if len(tensors) < len(ours):
+        raise UserError(f"{path.parent} is not a whole export: a weight file is missing")
+    return saved | dict(model=tensors)
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -264,6 +273,8 @@ def load_weights(model: nn.Module, tensors: dict[str, Tensor], allow_new: bool =
         say(f"{len(missing)} trained tensors are not in --init_from and start afresh, such as {missing[0]}")
     for name, tensor in tensors.items():
         places[name].data.copy_(tensor)
+        for head in vars(places[name]).get("untied", []):  # the fp32 head of a frozen model in half precision
+            head.data.copy_(places[name])
 
 
 def restore(model: nn.Module, saved: dict[str, Any], allow_new: bool = False) -> None:

@@ -18,8 +18,9 @@ import itertools
 import json
 import math
 import runpy
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,11 +35,19 @@ if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
 
 import common
 from common import Args, UserError, say, warn
-from nanokit import flags, released, speed
+from nanokit import flags, granite, released, speed
 from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import make_portable, write_readme
+from nanokit.exports import export_dtype, for_serving, make_portable, mend_adapter, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, check_vocabulary, frozen, keep_lora_inputs, pretrained_tokenizer
+from nanokit.hooks import around
+from nanokit.models import (
+    advice_on,
+    check_vocabulary,
+    frozen,
+    keep_head_precise,
+    keep_lora_inputs,
+    pretrained_tokenizer,
+)
 from nanokit.origin import origin, trains
 from nanokit.paths import place
 from nanokit.prepare.chats import read_questions, says_something
@@ -78,7 +87,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         """`x` is the feed-forward block's input and `h` its output, both (N, d)."""
         with torch.autocast(x.device.type, enabled=False):  # bf16 would make ties of close choices
-            logits = self.router(x.float())  # (N, E)
+            logits = self.router(x.to(self.router.weight.dtype)).float()  # (N, E)
         top, chosen = logits.topk(self.k)  # (N, k)
         gates = top.softmax(-1)  # (N, k)
         if self.choices is not None:
@@ -87,20 +96,27 @@ class Experts(nn.Module):
         mix = self.dense
         if self.can_group(h):  # the same sum, faster
             mix = self.grouped
-        dropped = self.dropout(h)
-        added = mix(dropped, self.scale * gates, chosen)  # (N, d)
+        dropped = self.dropout(self.reads(x, h))
+        weights = (self.scale * gates).to(self.up.dtype)
+        added = mix(dropped, weights, chosen)  # (N, d)
         return h + added.to(h.dtype)
+
+    def reads(self, x: Tensor, h: Tensor) -> Tensor:
+        return h
+
+    def activation(self, inner: Tensor) -> Tensor:
+        return F.gelu(inner)
 
     def dense(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         """The definition: all experts as one wide adapter, with a gate of zero on those that weren't chosen."""
-        E, r, _ = self.up.shape
+        E = len(self.up)
         down = self.down.flatten(0, 1)  # (E r, d)
         up = self.up.flatten(0, 1)  # (E r, d)
         all_gates = gates.new_zeros(len(h), E)
         all_gates = all_gates.scatter(1, chosen, gates)  # (N, E)
 
-        inner = F.gelu(F.linear(h, down))  # (N, E r)
-        by_expert = inner.view(-1, E, r)
+        inner = F.linear(h, down).unflatten(1, (E, -1))
+        by_expert = self.activation(inner)  # (N, E, r)
         gated = by_expert * all_gates[..., None]
         return gated.flatten(1) @ up  # (N, d)
 
@@ -121,29 +137,48 @@ class Experts(nn.Module):
         inputs = h.to(self.up.dtype).index_select(0, tokens)  # (N k, d)
         weights = gates.flatten().index_select(0, order)  # (N k,)
         inner = F.grouped_mm(inputs, self.down.mT, offs=ends)  # (N k, r)
-        gated = F.gelu(inner) * weights[:, None]
+        gated = self.activation(inner) * weights[:, None]
         outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
         total = outer.new_zeros(h.shape)
         return total.index_add_(0, tokens, outer)
 
+    carried = threading.local()  # x, where it goes from one hook to another. A server has several threads
+
     def attach(self, layer: Any) -> None:
         if hasattr(layer, "mlp"):
-            first = last = layer.mlp
+            self.hooks = [layer.mlp.register_forward_hook(self.add)]
         else:  # as in OPT
-            first = layer.fc1
-            last = layer.fc2
-        reads_x = first.register_forward_pre_hook(self.read)
-        adds_to_h = last.register_forward_hook(self.add)
-        self.hooks = reads_x, adds_to_h
+            self.hooks = [layer.fc1.register_forward_pre_hook(self.read), layer.fc2.register_forward_hook(self.add)]
 
     def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
-        self.input = inputs[0]
+        self.carried.x = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], h: Tensor) -> Tensor:
-        x = self.input.flatten(0, -2)  # (N, d)
-        self.input = h.new_empty(0)  # so that it can be freed
-        output = self(x, h.flatten(0, -2))
+        x = inputs[0] if len(self.hooks) == 1 else vars(self.carried).pop("x")
+        output = self(x.flatten(0, -2), h.flatten(0, -2))
         return output.view_as(h)
+
+
+class SwiGLUExperts(Experts):
+    """--expert swiglu: small feed-forward blocks that read x, as a stock mixture of experts has them.
+
+    x is small, and SwiGLU multiplies two small numbers, so as it stands such an expert never learns. It therefore reads
+    x at unit size and writes at the size of h. Both sizes are measured once, and the export folds them into weights.
+    """
+
+    def __init__(self, d: int, args: Args) -> None:
+        super().__init__(d, args)
+        E, r, _ = self.up.shape
+        self.down = nn.Parameter(torch.empty(E, 2 * r, d).uniform_(-(d**-0.5), d**-0.5))  # gates, then values
+        self.x_size = nn.Buffer(torch.ones(()))
+        self.h_size = nn.Buffer(torch.ones(()))
+
+    def reads(self, x: Tensor, h: Tensor) -> Tensor:
+        return x / self.x_size
+
+    def activation(self, inner: Tensor) -> Tensor:
+        gate, value = inner.chunk(2, dim=-1)
+        return F.silu(gate) * value * self.h_size
 
 
 class Batch(NamedTuple):
@@ -187,11 +222,11 @@ class MoE(nn.Module):
         return Losses(entropy, balance, counts)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        backbone = self.lm.get_base_model().base_model
-        return run_packed(backbone, batch, self.attention)
+        lm = self.lm.get_base_model()
+        return run_packed(lm if self.attention == "stock" else lm.base_model, batch, self.attention)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return head_logits(self.lm, hidden)
+        return hidden.float() if self.attention == "stock" else head_logits(self.lm, hidden)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, chunk_logits: int = 2**24) -> Tensor:
         """The plain summed loss, without ever holding all (N, V) logits."""
@@ -263,6 +298,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     if args.eval_only:
         return run.report(final_results(model, template, data, {}))
 
+    if args.expert == "swiglu" and not any(name.endswith("x_size") for name in run.saved.get("model", {})):
+        measure_sizes(model, data["train"][:4])
     if args.steps < 0:
         args.steps = math.ceil(args.epochs * len(data["train"]) / global_batch(args))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -456,10 +493,11 @@ def run_packed(backbone: Any, batch: Batch, attention: str) -> Tensor:
     packed   one pass over the row, whose attention loops over the examples
     varlen   the same, with one CUDA kernel in place of that loop
     apart    a pass for each example, where other layers than attention mix positions too
+    stock    the same through the whole model, whose head we can't copy. It gives (N, V) logits in place of states
     """
-    if attention == "apart":
+    if attention in ("apart", "stock"):
         examples = batch.tokens.split(batch.lengths, dim=1)
-        return torch.cat([backbone(tokens, use_cache=False).last_hidden_state[0] for tokens in examples])
+        return torch.cat([backbone(tokens, use_cache=False)[0][0] for tokens in examples])
     no_mask = batch.members.new_zeros(1, 1, 1, 1)  # any 4-D mask keeps transformers from building an (N, N) one
     packed = dict(attention_mask=no_mask, position_ids=batch.positions, lengths=batch.lengths, use_cache=False)
     if attention == "varlen":
@@ -516,50 +554,58 @@ def probe(model: MoE) -> tuple[Tensor, Tensor]:
     return logits.detach(), torch.cat(gradients, dim=1)[0].float()
 
 
-def is_near(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    centred = theirs - theirs.mean(1, keepdim=True)
-    return bool((ours - theirs).norm() <= tolerance * centred.norm())
-
-
 @torch.no_grad()
 def enable_packing(model: MoE) -> None:
-    """Choose the fastest attention that proves, on this very model, to give the stock logits."""
+    """Choose the fastest way that proves, on this very model, to give the stock logits."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register("packed", packed_attention)
     AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
     args = model.args
-    device = model.lm.device
-    name = type(model.lm.get_base_model()).__name__
-    tolerance = 1e-3 if device.type == "cpu" and args.dtype == "fp32" else 0.05
-    with common.blame(f"can't train {args.model}, a {name}"):
-        rows = torch.arange(10, 26, device=device).view(2, 1, 8)[..., :-1]
-        with common.autocast(args, device):
-            stock = torch.cat([model.lm(row).logits[0] for row in rows]).float()
-        model.lm.set_attn_implementation("packed")
-        if model.lm.config._attn_implementation != "packed":
-            raise ValueError("its attention can't be replaced")
+    lm = model.lm
+    own = lm.config._attn_implementation
+    rows = torch.arange(10, 26, device=lm.device).view(2, 8)[:, :-1]  # as many tokens at once as `probe` has
+    with common.blame(f"can't train {args.model}, a {type(lm.get_base_model()).__name__}"):
+        with common.autocast(args, lm.device):
+            together = lm(rows, use_cache=False).logits
+            apart = torch.cat([lm(row[None], use_cache=False).logits for row in rows])
+
+    model.attention = "packed"
+    with speed.Proof("packing examples into one row", args) as proof:
+        lm.set_attn_implementation("packed")
         logits, gradient = probe(model)
         if gradient[:7].any():  # exactly zero in any precision, if examples are independent
-            say(f"a {name} lets packed examples leak into each other, so they run one at a time")
-            model.attention = "apart"
-            logits, _ = probe(model)
-        if not is_near(logits, stock, tolerance):
-            raise ValueError("packed examples don't give its own logits; its attention or head is of an unknown kind")
-    if model.attention == "packed" and args.dtype != "fp32" and device.type == "cuda":
-        try_varlen(model, logits, gradient)
+            raise ValueError("they leak into each other")
+        proof.check(logits, together)
+    if proof.holds:
+        if args.dtype != "fp32" and lm.device.type == "cuda":
+            try_varlen(model, logits, gradient)
+        return
+
+    lm.set_attn_implementation(own)
+    model.attention = "apart"
+    with speed.Proof("running the head on scored tokens only", args) as proof:
+        proof.check(probe(model)[0], apart)
+    if not proof.holds:
+        model.attention = "stock"
 
 
 def try_varlen(model: MoE, logits: Tensor, gradient: Tensor) -> None:
-    """Keep the one-kernel attention only if this card has it, and it gives the plain path's probe."""
-    agrees = False
+    """Keep the one-kernel attention only if this card has it, and it is attention.
+
+    The kernel is compared alone. Through many layers in half precision, its rounding would pass for an error.
+    """
     model.attention = "varlen"
-    with suppress(RuntimeError, ValueError):
+    with speed.Proof("the variable-length attention kernel", model.args) as proof:
+        numbers = torch.arange(3 * 2 * 14 * 64, device=logits.device).square().sin()
+        q, k, v = numbers.view(3, 1, 2, 14, 64).to(common.DTYPES[model.args.dtype])
+        bounds = torch.tensor([0, 7, 14], dtype=torch.int32, device=logits.device)
+        in_a_loop, _ = packed_attention(nn.Identity(), q, k, v, None, [7, 7], scaling=0.3)
+        proof.check(flash_attention(q, k, v, bounds, 7, 0.3), in_a_loop)
         new_logits, new_gradient = probe(model)
-        agrees = is_near(new_logits, logits, 0.05) and is_near(new_gradient, gradient, 0.1)
-        agrees = agrees and not new_gradient[:7].any()
-    if not agrees:
-        say("attention runs example by example: the variable-length kernel doesn't suit this card or model")
+        if new_gradient[:7].any() or not speed.is_near(new_logits, logits, 0.5):
+            raise ValueError("the model doesn't run on it as on the plain one")
+    if not proof.holds:
         model.attention = "packed"
 
 
@@ -578,9 +624,25 @@ def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
 
 def attach_experts(lm: Any, args: Args) -> None:
     layers = feed_forward_layers(lm) if args.num_experts else []
-    lm.experts = nn.ModuleList(Experts(lm.config.hidden_size, args) for _ in layers)
+    kind = SwiGLUExperts if vars(args).get("expert") == "swiglu" else Experts
+    lm.experts = nn.ModuleList(kind(lm.config.hidden_size, args) for _ in layers)
     for experts, layer in zip(lm.experts, layers, strict=True):
         experts.attach(layer)
+
+
+@torch.no_grad()
+def measure_sizes(model: MoE, examples: Sequence[Example]) -> None:
+    """For SwiGLU experts that have none yet. The median token's, since a few tokens have huge states."""
+
+    def measure(experts: Any, forward: Any, x: Tensor, h: Tensor) -> Tensor:
+        for size, states in ((experts.x_size, x), (experts.h_size, h)):
+            size.copy_(states.float().square().mean(1).sqrt().median())
+        return h
+
+    with ExitStack() as hooks, common.autocast(model.args, model.lm.device):
+        for experts in model.experts:
+            hooks.enter_context(around(experts, functools.partial(measure, experts)))
+        model.eval().hidden_states(collate(examples, model.lm.device))
 
 
 def load_base(args: Args, device: torch.device) -> Any:
@@ -601,6 +663,8 @@ def load_base(args: Args, device: torch.device) -> Any:
         with common.blame(f"can't load --model {args.model} {advice_on(args.model)}"):
             found = dict(cache_dir=args.cache_dir, trust_remote_code=args.trust_remote_code)
             config = transformers.AutoConfig.from_pretrained(args.model, **found)
+        if vars(args).get("expert") == "swiglu":
+            granite.check_family(config.get_text_config(), args.model)
         if config.get_text_config() is not config:
             say(f"{args.model} is a multimodal {config.model_type}: only its language model is trained and exported")
             text = config.get_text_config()
@@ -627,8 +691,9 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     limit = getattr(base.config, "max_position_embeddings", math.inf)
     if args.max_length > limit:
         raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
-    if args.num_experts and not feed_forward_layers(base):
-        raise UserError(f"can't attach experts to {args.model}: {name} has no dense mlp, or fc1 and fc2")
+    adds_residual = base.config.model_type == "bloom"  # inside its block, whose output is then no h
+    if args.num_experts and (adds_residual or not feed_forward_layers(base)):
+        raise UserError(f"can't attach experts to {args.model}: {name} has no plain dense mlp, or fc1 and fc2")
     if args.bits and dequantise:
         base = base.dequantize(torch.float32)
 
@@ -641,7 +706,9 @@ def build_model(args: Args, device: torch.device, dequantise: bool = False) -> M
     base.experts.to(device)
     speed.settle_recompute(base, args.batch_size * args.max_length, args)
     model = MoE(lm, args).eval()
-    enable_packing(model)
+    if not vars(args).get("export"):
+        keep_head_precise(base)
+        enable_packing(model)
     return model
 
 
@@ -752,9 +819,11 @@ def generate_file(model: MoE, template: Template, args: Args) -> None:
 
 # ---- Loading and export
 
+EXPERTS = "lm.base_model.model.experts"  # their name in a checkpoint
 MODELING_FILE = "modeling_adapter_experts.py"
 MODELING = '''"""A stock language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
 
+import threading
 from argparse import Namespace as Args
 from typing import Any
 
@@ -782,16 +851,16 @@ INPUTS = dict(
     chat="A chat, in the tokenizer's own template.",
 )
 USAGE = """
-import moe_sft  # with common.py, from nano-methods. peft alone would load only the LoRA part
+import moe_sft  # of nano-methods. peft alone would load only the LoRA part
 
 model, tokenizer = moe_sft.load(".")
 """
 STOCK_USAGE = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code=True, use_kernels=False)
-tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code=True)
-chat = [{"role": "user", "content": "Hello"}]
+model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code={remote}, use_kernels=False)
+tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code={remote})
+chat = [dict(role="user", content="Hello")]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=50)[0]))
 """
@@ -806,8 +875,9 @@ def read_adapters(folder: str | Path) -> dict[str, Any]:
         lora = load_file(Path(folder, "adapter_model.safetensors"))
         experts = load_file(Path(folder, "experts.safetensors"))
     common.check_format(saved, folder)
+    lora = {name.replace(".language_model.", "."): tensor for name, tensor in lora.items()}
     saved["model"] = {"lm." + name.replace(".weight", ".default.weight"): tensor for name, tensor in lora.items()}
-    saved["model"] |= {f"lm.base_model.model.experts.{name}": tensor for name, tensor in experts.items()}
+    saved["model"] |= {f"{EXPERTS}.{name}": tensor for name, tensor in experts.items()}
     return saved
 
 
@@ -836,12 +906,19 @@ def load(
     """
     is_adapters = Path(path, "moe_config.json").exists()
     saved = read_adapters(path) if is_adapters else common.read_checkpoint(path, __file__)
-    here = dict(dtype="fp32", recompute=False, cache_dir=None, trust_remote_code=trust_remote_code)
+    here = dict(dtype="fp32", export=None, recompute=False, cache_dir=None, trust_remote_code=trust_remote_code)
     args = build_parser().reopen(saved, path, model, **here)
     moe = build_model(args, torch.device(device), dequantise=merge)
     common.restore(moe, saved)
     tokenizer = pretrained_tokenizer(str(path) if is_adapters else args.model, args)
-    return unwrapped(moe, Template(tokenizer, args.template), merge), tokenizer
+    return unwrapped(moe, Template(tokenizer, args.template), merge), as_trained(tokenizer, args)
+
+
+def as_trained(tokenizer: Any, args: Args) -> Any:
+    tokenizer = for_serving(tokenizer, causal=True)
+    if args.template == "reference":
+        tokenizer.chat_template = REFERENCE_TEMPLATE
+    return tokenizer
 
 
 def export(model: MoE, tokenizer: Any, run: Run) -> None:
@@ -852,32 +929,38 @@ def export(model: MoE, tokenizer: Any, run: Run) -> None:
         if common.rank() == 0:
             with run.export() as folder:
                 model.lm.save_pretrained(folder, save_embedding_layers=False)
-                tokenizer.save_pretrained(folder)
+                mend_adapter(folder, model.lm, has_experts=bool(model.experts))
+                as_trained(tokenizer, model.args).save_pretrained(folder)
                 save_file(model.experts.state_dict(), folder / "experts.safetensors")
                 settings = dict(format=common.FORMAT, args=vars(model.args), notes=origin(model.args).notes)
                 (folder / "moe_config.json").write_text(json.dumps(settings, indent=1))
-                write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE)
+                write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE, "peft")
 
 
 def export_merged(model: MoE, template: Template, run: Run) -> None:
-    """--export: the base with LoRA merged into it and the experts, which transformers loads by itself."""
+    """--export: the base with LoRA merged into it in fp32, and the experts, which transformers loads by itself."""
     args = model.args
-    tokenizer = template.tokenizer
-    experts = {f"lm.base_model.model.experts.{name}": w for name, w in model.experts.state_dict().items()}
     lm = unwrapped(model, template, merge=True)
-    is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")
-    if args.template == "reference":
-        tokenizer.chat_template = REFERENCE_TEMPLATE
+    has_own_code = args.num_experts > 0 and args.expert == "adapter"
+    changed: dict[str, Any] = dict(model="./", bits=0)
+    experts = {}
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
-                lm.save_pretrained(folder, save_original_format=is_stock_layout)
-                tokenizer.save_pretrained(folder)
-                if args.num_experts:
+                if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
+                    granite.write_granite(lm, args, export_dtype(args), folder)
+                    changed |= dict(expert="adapter", num_experts=0)
+                else:
+                    is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")
+                    lm.to(export_dtype(args)).save_pretrained(folder, save_original_format=is_stock_layout)
+                as_trained(template.tokenizer, args).save_pretrained(folder)
+                if has_own_code:
                     write_modeling_file(lm, args, folder)
+                    experts = {f"experts.{name}": f"{EXPERTS}.{name}" for name in lm.experts.state_dict()}
                 inputs = INPUTS[args.template] + " `apply_chat_template` writes it."
-                write_readme(run, folder, "A fine-tuned language model", inputs, STOCK_USAGE)
-                make_portable(run, folder, experts, "lm.", model="./", bits=0)
+                usage = STOCK_USAGE.format(remote=has_own_code)
+                write_readme(run, folder, "A fine-tuned language model", inputs, usage)
+                make_portable(run, folder, {}, "lm.", experts, **changed)
 
 
 def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
@@ -906,7 +989,7 @@ def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
 @torch.no_grad()
 def check_modeling_file(file: Path, flags: Args, lm: Any) -> None:
     """A changed `Experts` may use a name or a flag that the copy doesn't have."""
-    trained = lm.experts[0]
+    trained = lm.experts[0].float()
     d = lm.config.hidden_size
     x, h = torch.randn(2, 8, d, device=lm.device)
     advice = "it has only the names in MODELING, and the flags that were added with plain flag(...)"
@@ -967,6 +1050,7 @@ def build_parser() -> flags.Parser:
     flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
     flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
     flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
+    flag("--expert", choices=["adapter", "swiglu"], default="adapter", help="the paper's, or one that exports as stock")
     flag("--topk", type=COUNT, default=2, help="experts for each token, k")
     flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
     flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
@@ -1046,8 +1130,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.steps = -1
     if args.steps == 0:
         raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
-    if args.export:
-        args.dtype = "fp32"  # LoRA is merged at full precision
+    if args.expert == "swiglu" and not args.num_experts:
+        raise UserError("--expert swiglu needs experts: raise --num_experts")
     if 0 < args.num_experts < args.topk:
         raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
     return args

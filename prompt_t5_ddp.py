@@ -27,6 +27,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
     raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
@@ -38,7 +39,15 @@ from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
 from nanokit.exports import literal, make_portable, public_name, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, check_vocabulary, frozen, pretrained_tokenizer
+from nanokit.hooks import around
+from nanokit.models import (
+    advice_on,
+    check_vocabulary,
+    frozen,
+    keep_head_precise,
+    pretrained_tokenizer,
+    weights_fingerprint,
+)
 from nanokit.origin import origin
 from nanokit.paths import place
 from nanokit.prepare.examples import Data, load_data, read_inputs, repeat_rare, tokenise, unlabelled
@@ -80,6 +89,7 @@ class PromptT5(nn.Module):
         self.args = args
         self.use_prompts = True  # false in the copy that is the "no prompt" baseline
         self.extra: Extra = {}  # the checkpoint's, from which `classify` knows the task
+        self.tokenizer: Any = None  # `load` keeps it here, for other prompts to share
 
         L = args.enc_prompt_tokens
         r = args.bottle_neck
@@ -87,8 +97,8 @@ class PromptT5(nn.Module):
         # By default these random factors only give the shapes, and `start_from` fills them from a text.
         if args.prompt_init == "vocab":
             frequent = min(5000, lm.config.vocab_size)  # the low ids
-            tokens = torch.randint(frequent, (L,))
-            factors = factorise(self.embed(tokens).float(), r)
+            tokens = torch.randint(frequent, (L,)).to(lm.device)
+            factors = factorise(self.embed(tokens).float().cpu(), r)
         elif r:  # the paper's start
             A = torch.rand(L, r) - 0.5
             B = torch.rand(r, d) - 0.5
@@ -135,7 +145,7 @@ class PromptT5(nn.Module):
         """What the decoder needs of the source. The mask gains L leading ones, for cross-attention too."""
         x = self.embed(input_ids, self.encoder_prompt())  # (B, L + S, d)
         L = x.shape[1] - input_ids.shape[1]
-        mask = F.pad(attention_mask, (L, 0), value=1)
+        mask = F.pad(attention_mask.long(), (L, 0), value=1)
         states = self.lm.encoder(inputs_embeds=x, attention_mask=mask)
         return dict(encoder_outputs=states, attention_mask=mask)
 
@@ -143,14 +153,13 @@ class PromptT5(nn.Module):
         """For the real targets only. The decoder prompt's outputs are not among them."""
         T = batch.shifted.shape[1]
 
-        def keep_scored(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            hidden = inputs[0][:, -T:]  # (B, T, d)
-            return hidden.flatten(0, 1).index_select(0, batch.scored)
+        def keep_scored(head: Any, hidden: Tensor) -> Tensor:
+            hidden = hidden[:, -T:]  # (B, T, d)
+            return head(hidden.flatten(0, 1).index_select(0, batch.scored))
 
         # A hook, because calling the head ourselves would miss the rescaling that T5 has and Flan-T5 lacks.
         x = self.embed(batch.shifted, self.decoder_prompt)
-        head = self.lm.get_output_embeddings()
-        with head.register_forward_pre_hook(keep_scored):
+        with around(self.lm.get_output_embeddings(), keep_scored):
             out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
         return out.logits.float()
 
@@ -162,15 +171,22 @@ class PromptT5(nn.Module):
         Then s("not bad") = log p(not | start) + log p(bad | start not) + log p(end | start not bad).
         """
         B = len(encoded["attention_mask"])
-        N = len(tree.inputs)
-        prefixes = tree.inputs.expand(B, N)  # the last token of each prefix of a label
-        x = self.embed(prefixes, self.decoder_prompt)
+        K, T = tree.tokens.shape
+        if not getattr(self.lm, "follows_trees", False):  # see `prove_tricks`
+            return likelihoods_one_by_one(self, tree, encoded)
+        prefixes = tree.inputs.expand(B, -1)  # (B, N), the last token of each prefix of a label
         with attending_along(tree, self.lm.decoder):
-            out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
-        logits = out.logits[:, -N:]  # (B, N, vocabulary)
-        log_probs = logits.float().log_softmax(-1)
-        of_tokens = log_probs[:, tree.nodes, tree.tokens]  # (B, K, T), each token at the node before it
+            log_probs = self.log_probs(prefixes, tree.tokens.flatten(), encoded)  # (B, N, K T)
+        places = torch.arange(K * T, device=prefixes.device).view(K, T)
+        of_tokens = log_probs[:, tree.nodes, places]  # (B, K, T), each token at the node before it
         return (of_tokens * tree.real).sum(-1)  # `real` is false past a label's end
+
+    def log_probs(self, inputs: Tensor, wanted: Tensor, encoded: dict[str, Any]) -> Tensor:
+        """After each of the decoder's (B, N) inputs, the log-probability of each of the `wanted` tokens."""
+        x = self.embed(inputs, self.decoder_prompt)
+        with around(self.lm.get_output_embeddings(), functools.partial(head_in_parts, wanted)):
+            out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
+        return out.logits[:, -inputs.shape[1] :]
 
     def forward(self, batch: Batch, encoded: dict[str, Any] | None = None) -> Tensor:
         """The summed loss."""
@@ -440,7 +456,8 @@ def label_tree(labels: list[list[int]], model: PromptT5) -> LabelTree:
 def attending_along(tree: LabelTree, decoder: nn.Module) -> Iterator[None]:
     """T5 knows positions only by a bias on its attention. Give each node that of its depth, and hide other branches."""
 
-    def rewrite(table: nn.Module, inputs: Any, bias: Tensor) -> Tensor:  # (nodes, nodes, heads)
+    def rewrite(table: Any, buckets: Tensor) -> Tensor:
+        bias = table(buckets)  # (nodes, nodes, heads)
         by_depth = bias[tree.depths[:, None], tree.depths]
         return by_depth.masked_fill(~tree.sees[..., None], -1e4)
 
@@ -449,8 +466,29 @@ def attending_along(tree: LabelTree, decoder: nn.Module) -> Iterator[None]:
     ]
     with ExitStack() as hooks:
         for table in tables:
-            hooks.enter_context(table.register_forward_hook(rewrite))
+            hooks.enter_context(around(table, rewrite))
         yield
+
+
+def likelihoods_one_by_one(model: PromptT5, tree: LabelTree, encoded: dict[str, Any]) -> Tensor:
+    """`label_likelihoods` on the stock path: a pass of the decoder for each label."""
+    columns = []
+    for nodes, tokens, real in zip(tree.nodes, tree.tokens, tree.real, strict=True):
+        shifted = tree.inputs[nodes].expand(len(encoded["attention_mask"]), -1)  # (B, T)
+        of_tokens = model.log_probs(shifted, tokens, encoded).diagonal(dim1=1, dim2=2)
+        columns.append((of_tokens * real).sum(-1))
+    return torch.stack(columns, dim=1)
+
+
+def head_in_parts(wanted: Tensor, head: Any, hidden: Tensor, rows: int = 256) -> Tensor:
+    """Log-probabilities of the `wanted` tokens. With many labels, all logits at once would take gigabytes."""
+
+    def of_rows(part: Tensor) -> Tensor:
+        return head(part).float().log_softmax(-1)[:, wanted]
+
+    *parts, last = hidden.flatten(0, 1).split(rows)
+    done = [checkpoint(of_rows, part, use_reentrant=False) for part in parts]
+    return torch.cat([*done, of_rows(last)]).unflatten(0, hidden.shape[:2])
 
 
 class Classes(NamedTuple):
@@ -498,20 +536,60 @@ class CrossAttention(nn.Module):
         return self.o(out.flatten(2)), None, None
 
 
-def mask_once(encoder: Any) -> None:
+def mask_once(encoder: Any) -> list[Any]:
     """All layers share the first one's position bias. Hide the padding in that, and not again in each layer."""
-    first = encoder.block[0].layer[0].SelfAttention
 
-    def masked_bias(mask: Tensor | None, *sizes: int, **options: Any) -> Tensor:
-        bias = type(first).compute_bias(first, *sizes, **options).contiguous()  # (1, heads, L + S, L + S)
-        if mask is None:
-            return bias
-        return bias + mask[:, None, None].to(bias.dtype).log()  # 0 on real tokens, -inf on padding
+    def fold(attention: Any, inputs: Any, named: dict[str, Any]) -> None:
+        mask = named.pop("mask")
+        if named["position_bias"] is None:
+            x = inputs[0]  # (B, L + S, d)
+            bias = attention.compute_bias(x.shape[1], x.shape[1]).contiguous()  # (1, heads, L + S, L + S)
+            if torch.is_autocast_enabled(x.device.type):  # or each layer would cast it
+                bias = bias.to(torch.get_autocast_dtype(x.device.type))
+            named["position_bias"] = bias if mask is None else bias.where(mask, -math.inf)
 
-    def move_mask(module: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
-        first.compute_bias = functools.partial(masked_bias, named.pop("attention_mask", None))
+    return [block.layer[0].SelfAttention.register_forward_pre_hook(fold, with_kwargs=True) for block in encoder.block]
 
-    encoder.register_forward_pre_hook(move_mask, with_kwargs=True)
+
+@torch.no_grad()
+def prove_tricks(model: PromptT5) -> None:
+    """Keep each of the three only if it gives this very model's result."""
+    lm = model.lm
+    args = model.args
+    source = torch.arange(10, 26).view(2, 8)
+    mask = source < 23  # the second row is padded
+    tree = label_tree([[11, 12, 1], [11, 13, 1], [14, 1]], model)
+
+    def states() -> Tensor:
+        encoded = model.encode(source, mask)
+        x = model.embed(source[:, :2])
+        return lm(**encoded, decoder_inputs_embeds=x, use_cache=False).logits
+
+    with common.autocast(args, source.device):
+        if lm.config.model_type == "t5":
+            stock = states()
+            hooks = []
+            with speed.Proof("masking the encoder once", args) as proof:
+                hooks = mask_once(lm.encoder)
+                proof.check(states(), stock)
+            if not proof.holds or args.compile:  # hooks would keep its layers from sharing a graph
+                for hook in hooks:
+                    hook.remove()
+
+            own = {block.layer[1]: block.layer[1].EncDecAttention for block in lm.decoder.block}
+            with speed.Proof("the reordered cross-attention", args) as proof:
+                for layer, attention in own.items():
+                    layer.EncDecAttention = CrossAttention(attention).eval()
+                proof.check(states(), stock)
+            if not proof.holds:
+                for layer, attention in own.items():
+                    layer.EncDecAttention = attention
+
+        with speed.Proof("ranking all labels in one pass", args) as proof:
+            encoded = model.encode(source, mask)
+            lm.follows_trees = True
+            proof.check(model.label_likelihoods(tree, encoded), likelihoods_one_by_one(model, tree, encoded))
+        lm.follows_trees = proof.holds
 
 
 def build_model(args: Args) -> PromptT5:
@@ -526,12 +604,10 @@ def build_model(args: Args) -> PromptT5:
     lm = frozen(AutoModelForSeq2SeqLM, args.model, args, config=config)
     if getattr(lm.config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         lm.config.decoder_start_token_id = lm.config.pad_token_id
-    if lm.config.model_type == "t5":
-        if not args.compile:  # it would recompile for each mask
-            mask_once(lm.encoder)
-        for block in lm.decoder.block:
-            block.layer[1].EncDecAttention = CrossAttention(block.layer[1].EncDecAttention)
-    return PromptT5(lm, args)
+    keep_head_precise(lm)
+    model = PromptT5(lm, args)
+    prove_tricks(model)
+    return model
 
 
 # ---- Evaluation and generation
@@ -587,9 +663,11 @@ def answer_task(
         golds = [(i, labels.index(example.golds[0])) for i, example in enumerate(examples) if example.golds]
         loss = -sum(float(likelihoods[gold]) for gold in golds)
         return Answers([labels[k] for k in likelihoods.argmax(-1).tolist()], probabilities, loss)
-    longest = args.max_target_length
-    if spec.classes:  # anything longer than the longest label is wrong already
-        longest = min(extra.get("longest", {}).get(name, longest), longest)
+    longest = extra.get("longest", {}).get(name, args.max_target_length)  # anything longer is no label
+    if not spec.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
+        gold = max(len(example.target_ids) for example in examples)
+        longest = 2 * max(longest, gold) if gold else args.max_target_length
+    longest = min(longest, args.max_target_length)
     if not model.use_prompts:
         longest += 8  # stock T5 may spell a label at greater length than we do
     outputs, loss = predict(model, tokenizer, examples, longest)
@@ -708,14 +786,14 @@ USAGE = """
 from peft import PeftModel
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-base = {base!r}
+base = {base!r}  # if that was a local folder, give its path
 model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".")
 tokenizer = AutoTokenizer.from_pretrained(base)
 output = model.generate(**tokenizer({source}, return_tensors="pt"), max_new_tokens=20)
 print(tokenizer.decode(output[0], skip_special_tokens=True))
 """
 OUR_USAGE = """
-import prompt_t5_ddp  # with common.py, from nano-methods. peft has no decoder prompt
+import prompt_t5_ddp  # in this folder, and needs nano-methods installed. peft has no decoder prompt
 
 model, tokenizer = prompt_t5_ddp.load(".", model={base!r})
 print(tokenizer.decode(model.generate(**tokenizer({source}, return_tensors="pt"))[0], skip_special_tokens=True))
@@ -726,18 +804,30 @@ def load(
     path: str | Path,
     device: str | torch.device = "cpu",
     trust_remote_code: bool = False,
-    model: str | Path | None = None,
+    model: str | Path | PromptT5 | None = None,
 ) -> tuple[PromptT5, Any]:
     """The model and tokenizer of a run folder (its best weights), a checkpoint or an export.
 
-    `model` is where the base model is now, if it has moved.
+    `model` is where the base model is now, if it has moved. Or it is another prompt's model, as `load` gave it: then
+    the two share its T5, on the device where that is, and its tokenizer.
     """
     saved = common.read_checkpoint(path, __file__)
-    args = build_parser().reopen(saved, path, model, dtype="fp32", trust_remote_code=trust_remote_code)
-    prompted = build_model(args)
+    here = dict(dtype="fp32", compile=False, trust_remote_code=trust_remote_code)
+    if isinstance(model, PromptT5):
+        args = build_parser().reopen(saved, path, None, **here)
+        trained_on = saved.get("notes", {}).get("base") or weights_fingerprint(args.model, None)
+        if trained_on != model.lm.fingerprint:
+            raise UserError(f"{path} was trained on {args.model}, whose weights are not those of {model.args.model}")
+        device = model.lm.device
+        prompted = PromptT5(model.lm, args)
+        prompted.tokenizer = model.tokenizer
+    else:
+        args = build_parser().reopen(saved, path, model, **here)
+        prompted = build_model(args)
+        prompted.tokenizer = pretrained_tokenizer(args.model, args, split_special_tokens=True)
     common.restore(prompted, saved)
     prompted.extra = saved["extra"]
-    return prompted.to(device).eval(), pretrained_tokenizer(args.model, args, split_special_tokens=True)
+    return prompted.to(device).eval(), prompted.tokenizer
 
 
 def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
@@ -789,7 +879,7 @@ def export(model: PromptT5, run: Run) -> None:
             with run.export() as folder:
                 if not args.dec_prompt_tokens:
                     write_adapter(model, base, folder)
-                write_readme(run, folder, "A soft prompt for T5", "\n".join(inputs), usage)
+                write_readme(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library="peft")
                 if args.export:
                     ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.")}
                     make_portable(run, folder, ours, "lm.")

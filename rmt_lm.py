@@ -21,6 +21,7 @@ import itertools
 import json
 import math
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -40,9 +41,10 @@ import common
 from common import Args, UserError, say, warn
 from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import make_portable, write_readme
+from nanokit.exports import export_dtype, for_serving, make_portable, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, check_vocabulary, frozen, keep_lora_inputs, pretrained
+from nanokit.hooks import around, prepare
+from nanokit.models import advice_on, check_vocabulary, frozen, has_idle_weights, keep_lora_inputs, pretrained
 from nanokit.muon import Muon, layer_matrices
 from nanokit.origin import origin, trains
 from nanokit.paths import place
@@ -94,6 +96,7 @@ class RMT(nn.Module):
         self.associations: Any = nn.ModuleList()
         for _ in self.layers:
             self.associations.append(Association(self.width, args.key_width))
+        self.shortcuts: list[str] = []  # see `prove_shortcuts`
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
@@ -353,7 +356,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     speed.use_faster_dropout(model)
     if args.compile:
         speed.compile_layers(model)
-    ddp = common.data_parallel(model)
+    ddp = common.data_parallel(model, find_unused_parameters=has_idle_weights(model.lm))
 
     batches = fetch(data["train"], args, run.step + 1, device, run.ahead)
     for step in run.steps():
@@ -462,7 +465,10 @@ def fetch(data: Data, args: Args, step: int, device: torch.device, ahead: int = 
             n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
         update = data.sample(n, (step - 1) * count, count)
     batches = []
-    for windows in common.share(update.split(args.batch_size)):
+    parts = update.split(args.batch_size)
+    if not released.reads_as_before(args):
+        parts = [part for windows in parts for part in windows.passes()]
+    for windows in common.share(parts):
         tokens = data.read(windows, -args.overlap, windows.length + 1)
         batches.append((to_device(tokens, device), windows))
     return batches
@@ -576,16 +582,15 @@ def associating(model: RMT, memory: Tensor) -> Iterator[list[Tensor]]:
     """Each layer reads its associative memory before it runs, and its output is collected. Other kinds have none."""
     outputs: list[Tensor] = []
 
-    def read(i: int, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return model.associations[i].read(memory[:, i], inputs[0]), *inputs[1:]
-
-    def collect(layer: nn.Module, inputs: Any, output: Any) -> None:
+    def read_first(i: int, layer: Any, h: Tensor, *more: Any, **named: Any) -> Any:
+        h = model.associations[i].read(memory[:, i], h)
+        output = layer(h, *more, **named)
         outputs.append(output[0] if isinstance(output, tuple) else output)
+        return output
 
     with ExitStack() as hooks:
         for i, layer in enumerate(model.layers):
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(read, i)))
-            hooks.enter_context(layer.register_forward_hook(collect))
+            hooks.enter_context(around(layer, functools.partial(read_first, i)))
         yield outputs
 
 
@@ -597,63 +602,80 @@ def head_at(lm: Any, positions: slice, scored: Tensor | None) -> Iterator[list[T
     """
     hidden: list[Tensor] = []
 
-    def select(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        hidden.append(inputs[0])
-        scope.enter_context(torch.autocast(inputs[0].device.type, enabled=False))  # a bf16 head ruins Pythia's loss
-        wanted = inputs[0][:, positions].float()
-        return wanted if scored is None else wanted.flatten(0, 1).index_select(0, scored)
+    def select(head: Any, h: Tensor) -> Tensor:
+        hidden.append(h)
+        wanted = h[:, positions].to(lm.get_output_embeddings().weight.dtype)
+        if scored is not None:
+            wanted = wanted.flatten(0, 1).index_select(0, scored)
+        with torch.autocast(h.device.type, enabled=False):  # a bf16 head ruins Pythia's loss
+            return head(wanted)
 
-    with ExitStack() as scope, lm.get_output_embeddings().register_forward_pre_hook(select):
+    with around(lm.get_output_embeddings(), select):
         yield hidden
 
 
 def shortcut(model: RMT, start: int) -> AbstractContextManager[None]:
     """Within it, the last layer may pass over the positions before `start`."""
-    if model.args.compile:  # a hook would recompile
-        return nullcontext()
-    if model.lm.config.model_type == "llama" and not model.training:
+    has_dropout = model.training and model.lm.config.model_type != "lfm2"
+    if "layer" in model.shortcuts and not has_dropout:
         return shortening_last_layer(model.lm, start)
-    return skipping_last_block(model.lm, start)
+    if "block" in model.shortcuts:
+        return skipping_last_block(model.lm, start)
+    return nullcontext()
 
 
-@contextmanager
-def skipping_last_block(lm: Any, start: int) -> Iterator[None]:
+@torch.no_grad()
+def prove_shortcuts(model: RMT) -> None:
+    lm = model.lm
+    tricks: dict[str, Any] = dict(block=skipping_last_block)
+    if lm.config.model_type in ("llama", "lfm2") and hasattr(lm.base_model.layers[-1], "self_attn"):
+        tricks["layer"] = shortening_last_layer
+    was_training = lm.training
+    x = model.embed(torch.arange(2 * min(model.args.input_size, 8)).view(2, -1))
+    for name, trick in tricks.items():
+        with speed.Proof(f"shortening the last {name}", model.args) as proof, common.autocast(model.args, x.device):
+            stock = lm.eval().base_model(inputs_embeds=x, use_cache=False).last_hidden_state
+            with trick(lm, x.shape[1] - 2):
+                ours = lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
+            proof.check(last(ours, 2), last(stock, 2))
+        if proof.holds:
+            model.shortcuts.append(name)
+    lm.train(was_training)
+
+
+def skipping_last_block(lm: Any, start: int) -> AbstractContextManager[None]:
     """When only the positions from `start` on are wanted, the last feed-forward block passes over the others."""
     layers = getattr(lm.base_model, "layers", None) or getattr(lm.base_model, "h", [None])
     mlp = getattr(layers[-1], "mlp", None) or getattr(layers[-1], "feed_forward", None)
 
-    def cut(block: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(x[:, start:].contiguous() for x in inputs)
-
-    def fill(block: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def skip(block: Any, *inputs: Tensor) -> Tensor:
+        output = block(*(x[:, start:].contiguous() for x in inputs))
         return F.pad(output, (0, 0, start, 0))
 
-    with ExitStack() as hooks:
-        if mlp is not None and not hasattr(mlp, "experts"):
-            hooks.enter_context(mlp.register_forward_pre_hook(cut, prepend=True))
-            hooks.enter_context(mlp.register_forward_hook(fill))
-        yield
+    return nullcontext() if mlp is None or hasattr(mlp, "experts") else around(mlp, skip)
 
 
-@contextmanager
-def shortening_last_layer(lm: Any, start: int) -> Iterator[None]:
-    """The same, taken further for a Llama: of the positions before `start`, it computes only keys and values."""
+def shortening_last_layer(lm: Any, start: int) -> AbstractContextManager[None]:
+    """The same, taken further for a Llama or an LFM2: before `start`, it computes only keys and values."""
     layer = lm.base_model.layers[-1]
-    layer.forward = functools.partial(llama_layer_from, start, layer)
-    try:
-        yield
-    finally:
-        del layer.forward
+    return around(layer, lambda _, *inputs, **named: llama_layer_from(start, layer, *inputs, **named))
 
 
 def llama_layer_from(start: int, layer: Any, hidden: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
-    """A Llama layer's output at the positions from `start` on, and no others."""
+    """A layer's output at the positions from `start` on, and no others."""
     attention = layer.self_attn
+    if hasattr(layer, "mlp"):
+        norm, out, second_norm, mlp = layer.input_layernorm, attention.o_proj, layer.post_attention_layernorm, layer.mlp
+    else:  # LFM2's names
+        norm, out, second_norm, mlp = layer.operator_norm, attention.out_proj, layer.ffn_norm, layer.feed_forward
     heads = (-1, attention.head_dim)
-    x = layer.input_layernorm(hidden)  # (B, L, d)
+    x = norm(hidden)  # (B, L, d)
     q = attention.q_proj(x[:, start:]).unflatten(2, heads)  # (B, L - start, heads, width)
     k = attention.k_proj(x).unflatten(2, heads)  # (B, L, heads, width)
     v = attention.v_proj(x).unflatten(2, heads)
+    if hasattr(attention, "q_layernorm"):
+        q = attention.q_layernorm(q)
+        k = attention.k_layernorm(k)
     cos, sin = position_embeddings  # (1, L, width)
     q = rotate(q, cos[:, start:], sin[:, start:])
     k = rotate(k, cos, sin)
@@ -661,8 +683,8 @@ def llama_layer_from(start: int, layer: Any, hidden: Tensor, position_embeddings
     causal = x.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(start)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     read = F.scaled_dot_product_attention(q, k, v, causal, scale=attention.scaling, enable_gqa=True)
-    h = hidden[:, start:] + attention.o_proj(read.transpose(1, 2).flatten(2))
-    return h + layer.mlp(layer.post_attention_layernorm(h))
+    h = hidden[:, start:] + out(read.transpose(1, 2).flatten(2))
+    return h + mlp(second_norm(h))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -692,6 +714,8 @@ TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0)
 class Adapter(nn.Sequential):
     """A bottleneck beside a feed-forward block: it reads the input of `first` and adds to the output of `last`."""
 
+    carried = threading.local()  # that input, on its way from one hook to the other
+
     def __init__(self, first: nn.Module, last: nn.Module, width: int, args: Args) -> None:
         down = nn.Linear(width, args.adapter_bottleneck_dim)
         up = nn.Linear(args.adapter_bottleneck_dim, width)
@@ -699,15 +723,16 @@ class Adapter(nn.Sequential):
         nn.init.zeros_(up.weight)
         nn.init.zeros_(up.bias)
         self.scale = args.adapter_scale
-        first.register_forward_pre_hook(self.read)
+        self.is_one_block = first is last
+        if not self.is_one_block:  # as in OPT
+            first.register_forward_pre_hook(self.read)
         last.register_forward_hook(self.add)
 
     def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
-        self.input = inputs[0]
+        self.carried.x = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        x = self.input
-        self.input = output.new_empty(0)
+        x = inputs[0] if self.is_one_block else vars(self.carried).pop("x")
         return output + self.scale * self(x)
 
 
@@ -728,7 +753,8 @@ def add_lora(lm: Any, args: Args) -> None:
     lora.fan_in_fan_out = lm.config.model_type == "gpt2"
     if lm.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
         lora.target_modules = "all-linear"
-    peft.inject_adapter_in_model(lora, lm)
+    with common.blame(f"can't put LoRA on a {type(lm).__name__} (leave out --use_lora)"):
+        peft.inject_adapter_in_model(lora, lm)
     for weight in lm.parameters():
         if weight.requires_grad:  # it was made in the backbone's dtype
             weight.data = weight.data.float()
@@ -751,7 +777,7 @@ def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
         if value == "gelu_new":
             setattr(config, name, "gelu_pytorch_tanh")  # the same function in one kernel instead of eight
     longest = max(args.max_n_segments, *args.curriculum, *args.eval_lengths or []) if args.sliding_window else 1
-    limit = getattr(config, "max_position_embeddings", math.inf)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", math.inf)
     if args.input_size * longest > limit:
         raise UserError(f"{longest} x --input_size {args.input_size} is beyond the model's {limit} positions")
     return config
@@ -778,7 +804,11 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
         add_lora(lm, args)
     if args.use_adapter:
         add_adapters(lm, args)
-    return RMT(lm, args)
+    model = RMT(lm, args)
+    prepare(lm.get_output_embeddings(), *model.layers)
+    if not args.compile:  # a shortcut would recompile the layer
+        prove_shortcuts(model)
+    return model
 
 
 # ---- Evaluation and generation
@@ -845,6 +875,7 @@ def score(
     """The scores on windows of n segments and, given the `stop` token, the answer to each question."""
     size = model.args.eval_batch_size or model.args.batch_size
     batches = [part for windows in data.cover(n) for part in windows.split(size)]
+    batches = [part for windows in batches for part in windows.passes()]
     summed = torch.zeros((), dtype=torch.float64, device=model.memory.device)
     right: list[tuple[int, bool]] = []
     answers = []
@@ -1016,10 +1047,10 @@ def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
 # ---- Loading and export
 
 USAGE = """
-import rmt_lm  # with common.py, from nano-methods
+import rmt_lm  # the script that trained it is in this folder, and needs nano-methods installed
 
 model, tokenizer = rmt_lm.load(".")
-print(tokenizer.decode(rmt_lm.generate(model, tokenizer.encode("The", add_special_tokens=False), max_new_tokens=20)))
+print(tokenizer.decode(rmt_lm.generate(model, tokenizer.encode("The"), max_new_tokens=20)))
 """
 
 
@@ -1048,6 +1079,7 @@ def export(model: RMT, tokenizer: Any, run: Run) -> None:
             module.merge()
             model.lm.set_submodule(name, module.base_layer)
     ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.") or ".adapter." in name}
+    model.lm.to(export_dtype(model.args))  # ours stay in fp32
     stock = {name: w for name, w in model.lm.state_dict().items() if f"lm.{name}" not in ours}
     inputs = (
         f"Text of any length, read {model.segment_length} tokens at a time. Stock `from_pretrained` loads the "
@@ -1058,10 +1090,10 @@ def export(model: RMT, tokenizer: Any, run: Run) -> None:
         if common.rank() == 0:
             with run.export() as folder:
                 model.lm.save_pretrained(folder, state_dict=stock)
-                tokenizer.save_pretrained(folder)
+                for_serving(tokenizer, causal=True).save_pretrained(folder)
                 write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
                 changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None)
-                make_portable(run, folder, ours, "lm.", **changed)
+                make_portable(run, folder, ours, "lm.", {}, **changed)
 
 
 # ---- Flags

@@ -16,7 +16,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,9 +33,10 @@ import common
 from common import Args, UserError, say, warn
 from nanokit import flags, released, speed
 from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import literal, make_portable, write_readme
+from nanokit.exports import export_dtype, for_serving, literal, make_portable, write_readme
 from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.models import advice_on, check_vocabulary, pretrained
+from nanokit.hooks import around
+from nanokit.models import advice_on, check_vocabulary, has_idle_weights, pretrained
 from nanokit.muon import Muon, layer_matrices
 from nanokit.origin import origin, trains
 from nanokit.paths import digest, place
@@ -72,7 +73,7 @@ class Seq2Seq(nn.Module):
         with head_at(self.lm, batch.scored):  # logits only at the real targets
             out = self.lm(
                 input_ids=batch.source,
-                attention_mask=batch.mask,
+                attention_mask=batch.mask.long(),  # LongT5 subtracts from it
                 decoder_input_ids=batch.shifted,
                 use_cache=False,
             )
@@ -237,12 +238,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     average = Average(weights, args.average)
     fingerprint = digest(data["train"].tokens, data["val"].tokens)
     run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
-    drops_layers = any(value for name, value in config.to_dict().items() if name.endswith("layerdrop"))
     speed.settle_recompute(model.lm, args.max_tokens, args)
     speed.use_faster_dropout(model)
     if args.compile:
         speed.compile_layers(model)
-    ddp = common.data_parallel(model, find_unused_parameters=drops_layers)
+    ddp = common.data_parallel(model, find_unused_parameters=has_idle_weights(model.lm))
 
     batches = fetch(model, data["train"], args, run.step + 1)
     for step in run.steps():
@@ -318,16 +318,13 @@ def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
 DECODING_HABITS = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size repetition_penalty"
 
 
-@contextmanager
-def head_at(lm: Any, scored: Tensor) -> Iterator[None]:
+def head_at(lm: Any, scored: Tensor) -> AbstractContextManager[None]:
     """No logits on padding. A hook, because calling the head ourselves would miss T5's rescaling and BART's bias."""
 
-    def select(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0].flatten(0, 1).index_select(0, scored)
+    def select(head: Any, hidden: Tensor) -> Tensor:
+        return head(hidden.flatten(0, 1).index_select(0, scored))
 
-    head = lm.get_output_embeddings()
-    with head.register_forward_pre_hook(select):
-        yield
+    return around(lm.get_output_embeddings(), select)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0, **options: Any) -> Tensor:
@@ -674,7 +671,7 @@ def translate(
         with common.autocast(args, lm.device):
             out = lm.generate(
                 to_device(tokens, lm.device),
-                attention_mask=to_device(mask, lm.device),
+                attention_mask=to_device(mask, lm.device).long(),
                 logits_processor=[end],
                 max_new_tokens=int(caps.max()) + 1,
                 **options,
@@ -746,7 +743,7 @@ def load(
     wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
     common.restore(wrapped, saved)
     restore_average(wrapped, saved)
-    return wrapped.lm.to(device).eval(), tokenizer
+    return wrapped.lm.to(device).eval(), for_serving(tokenizer, causal=False)
 
 
 def export(model: Seq2Seq, tokenizer: Any, run: Run) -> None:
@@ -759,8 +756,8 @@ def export(model: Seq2Seq, tokenizer: Any, run: Run) -> None:
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
-                model.lm.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
+                model.lm.to("cpu", export_dtype(args)).save_pretrained(folder)
+                for_serving(tokenizer, causal=False).save_pretrained(folder)
                 write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=prefix))
                 if args.export:
                     make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)

@@ -168,6 +168,8 @@ class Parser(argparse.ArgumentParser):
         if foreign:
             warn(f"ignoring the reference's plumbing flags {' '.join(foreign)}")
         typed = {name: parsed[name] for name in defaults if parsed[name] is not ...}
+        if typed.get("dtype") == "auto":  # as good as left out
+            del typed["dtype"]
         if typed.get("export") and (typed.get("eval_only") or typed.get("generate")):
             raise UserError("--export is a command of its own: leave out --eval_only and --generate")
         return typed

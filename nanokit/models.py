@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,17 +25,18 @@ def pretrained(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
         model, report = auto_class.from_pretrained(name, **usual | options)
     if report["missing_keys"]:
         raise UserError(f"--model {name} has no weights for {min(report['missing_keys'])}: is it the right kind?")
-    note_base(name, args, options.get("cache_dir"))
+    model.fingerprint = note_base(name, args, options.get("cache_dir"))
     for module in model.modules():  # see `weights_to_save`
         module.stock_weights = {name for name, _ in module.named_parameters(recurse=False)}
     return model
 
 
-def note_base(name: str, args: Args, cache_dir: str | None) -> None:
+def note_base(name: str, args: Args, cache_dir: str | None) -> str:
     """A new run notes its base model in its checkpoints, and later commands compare theirs with that."""
     found = weights_fingerprint(name, cache_dir)
     if checkpoint_notes(args).setdefault("base", found) != found:
         warn(f"the weight files of --model {name} are not those that this run was trained on")
+    return found
 
 
 def weights_to_save(model: nn.Module) -> set[nn.Parameter]:
@@ -63,11 +66,30 @@ def frozen(auto_class: Any, name: str, args: Args, **options: Any) -> Any:
         return pretrained(auto_class, name, args, **options)
     model = pretrained(auto_class, name, args, dtype=dtype, **options)
     head = model.get_output_embeddings()
-    head.weight = nn.Parameter(head.weight.float(), requires_grad=False)  # a tied embedding stays as it is
+    tied = head.weight
+    head.weight = nn.Parameter(tied.float(), requires_grad=False)  # a tied embedding stays as it is
+    tied.untied = [head.weight]  # so that a checkpoint's embedding reaches the head too
     for module in model.modules():
         if module is head or isinstance(module, nn.LayerNorm):  # these take fp32 inputs
             module.float()
     return model
+
+
+def keep_head_precise(lm: Any) -> None:
+    """The head computes in its own dtype, under autocast too. A bf16 head alone takes Pythia's loss from 4.5 to 6."""
+    head = lm.get_output_embeddings()
+    head.forward = functools.partial(_without_autocast, head, head.forward)
+
+
+def _without_autocast(head: Any, forward: Any, hidden: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return forward(hidden.to(head.weight.dtype))
+
+
+def has_idle_weights(lm: Any) -> bool:
+    """A tower for images or sound, or layers that are dropped at random. DDP must be told, or it waits for them."""
+    drops_layers = any(value for name, value in lm.config.to_dict().items() if name.endswith("layerdrop"))
+    return drops_layers or any(re.search("vision|visual|audio", name) for name, _ in lm.named_modules())
 
 
 def keep_lora_inputs(model: nn.Module) -> None:
@@ -81,7 +103,7 @@ def keep_lora_inputs(model: nn.Module) -> None:
 def advice_on(name: str) -> str:
     if is_gone(name):
         return "(it isn't there: if it has moved, say where with --model, or with load(path, model=...))"
-    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+    if name and Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         return "(it is a peft adapter: name its base model, or a folder that peft's merge_and_unload() was saved to)"
     return "(check the id or folder, and the network)"
 

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanokit.steps import chunks
+
+STACK = 2**24  # numbers in a stack of matrices, at most: it is copied several times
+
 
 class Muon(torch.optim.Optimizer):
     """Muon (Jordan et al. 2024) on the groups marked `muon`, and AdamW on the rest, as one optimizer with one rate.
@@ -32,7 +36,9 @@ class Muon(torch.optim.Optimizer):
             if group.get("muon"):
                 weights = [weight for weight in group["params"] if weight.grad is not None]
                 for shape in dict.fromkeys(weight.shape for weight in weights):
-                    self.step_alike([weight for weight in weights if weight.shape == shape], group)
+                    alike = [weight for weight in weights if weight.shape == shape]
+                    for stack in chunks(alike, max(STACK // shape.numel(), 1)):
+                        self.step_alike(list(stack), group)
             else:
                 part.param_groups = [group]  # loading a checkpoint replaces both of these
                 part.state = self.state

@@ -45,10 +45,15 @@ def padded(rows, value, width=None):
     return torch.tensor([[*map(int, row)] + [value] * (width - len(row)) for row in rows], device=DEVICE)
 
 
+def tokens_in(batch):
+    return batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
+
+
 class Case:
     """What the four benchmarks share."""
 
     weighed = ""
+    at_once = 9  # sides beside ours
 
     def __init__(self, options, side, weigh):
         self.size, self.weigh, self.folder = options.size, weigh, Path(options.folder)
@@ -170,7 +175,8 @@ class RMT(Case):
     def baseline(self, loss, fused, turn):
         torch.manual_seed(self.args.seed)
         memory = nn.Parameter(rmt_lm.build_model(self.args, self.tokenizer, {}).memory.data.to(DEVICE))
-        lm = hf.AutoModelForCausalLM.from_pretrained(self.model).to(DEVICE)
+        faster_gelu = dict(activation_function="gelu_pytorch_tanh") if fused else {}  # as our side has it
+        lm = hf.AutoModelForCausalLM.from_pretrained(self.model, **faster_gelu).to(DEVICE)
         optimizer = torch.optim.AdamW([memory, *lm.parameters()], 1e-4, **dict(fused=True) if fused else {})
         batches = (rmt_lm.fetch(self.data, self.args, step, DEVICE)[0] for step in itertools.count(1))
         updates = (([batch[0]], self.work(batch)) for batch in batches)
@@ -290,6 +296,7 @@ class MoE(Case):
 
     script, unit, weighed = moe_sft, "scored tokens", ", with recomputation on both sides"
     pretrained, family = "HuggingFaceTB/SmolLM2-135M", "llama"
+    at_once = 2
     gpu_config = dict(hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_attention_heads=32)
     gpu_config |= dict(head_dim=64, num_key_value_heads=4, vocab_size=32000, initializer_range=0.02)
 
@@ -306,8 +313,9 @@ class MoE(Case):
             "reference": self.reference,
             "reference, batch 1": partial(self.reference, size=1),
             "peer": self.peer,
+            "peer, padding-free": partial(self.peer, padding_free=True, gradient_checkpointing=False),
+            "peer, tuned": partial(self.peer, size=1, gradient_checkpointing=False),
         }
-        self.sides["peer, tuned"] = partial(self.peer, size=1, gradient_checkpointing=False)
         self.tokenizer = pretrained_tokenizer(self.model, self.args)
         self.data = moe_sft.load_data(self.args, moe_sft.Template(self.tokenizer, "reference"))["train"]
         self.share = sum(e.scored.sum() for e in self.data) / sum(len(e.tokens) for e in self.data)
@@ -370,16 +378,17 @@ class MoE(Case):
         (base, lora), n = self.base(), self.args.batch_size
         rows = [
             dict(input_ids=e.tokens.tolist(), labels=np.where(e.scored, e.tokens, -100).tolist())
-            for e in self.example + self.data
+            for e in self.example + [self.data[i] for i in order(len(self.data), 0, 0, 100 * n)]  # as ours draws them
         ]
+        more |= dict(train_sampling_strategy="sequential")
         more |= dict(
-            per_device_train_batch_size=size or n, gradient_accumulation_steps=n // (size or n), max_length=512
+            per_device_train_batch_size=size or n, gradient_accumulation_steps=n // (size or n), max_length=None
         )
         options, data = trl.SFTConfig(**self.trainer_options(**more)), datasets.Dataset.from_list(rows[2:])
         trainer = trl.SFTTrainer(base, options, train_dataset=data, processing_class=self.tokenizer, peft_config=lora)
         for weight in trainer.model.parameters() if not BF16 else ():
             weight.data = weight.data.float() if weight.requires_grad else weight.data  # a CPU would crawl in bf16
-        self.drive(turn, trainer, rows[:2], lambda batch: self.share * int(batch["attention_mask"].sum()))
+        self.drive(turn, trainer, rows[:2], lambda batch: self.share * int(tokens_in(batch)))
 
 
 class Prompt(Case):
@@ -402,7 +411,7 @@ class Prompt(Case):
 
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
-        self.sides["peer, grouped"] = partial(self.peer, train_sampling_strategy="group_by_length")
+        self.sides["peer, grouped"] = partial(self.peer, grouped=True, train_sampling_strategy="sequential")
         self.tokenizer = pretrained_tokenizer(self.model, self.args)
         self.data = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})["train"]["rte"]
         self.length = self.args.enc_prompt_tokens
@@ -440,18 +449,21 @@ class Prompt(Case):
         drawn = ([self.data[i] for i in order(len(self.data), 0, step * n, n)] for step in itertools.count())
         self.loop(turn, lm, torch.optim.AdamW([a, b], 0.3), loss, self.data[:2], (([rows], n) for rows in drawn))
 
-    def peer(self, turn, **more):
+    def peer(self, turn, grouped=False, **more):
+        """`grouped` by length, it gets our very batches."""
         import peft
 
         base, (a, b) = self.base()
         shape = dict(num_virtual_tokens=self.length, num_transformer_submodules=1)
         lm = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", **shape))
         lm.prompt_encoder.default.embedding.weight.data.copy_(a @ b)
-        rows = [dict(input_ids=e.source_ids.tolist(), labels=e.target_ids.tolist()) for e in self.data]
+        sampler = prompt_t5_ddp.Sampler(dict(rte=self.data), self.args)
+        examples = [e for step in range(1, 100) for e in sampler[step]] if grouped else list(self.data)
+        rows = [dict(input_ids=e.source_ids.tolist(), labels=e.target_ids.tolist()) for e in self.data[:2] + examples]
         options = hf.Seq2SeqTrainingArguments(
             **self.trainer_options(per_device_train_batch_size=self.args.batch_size, learning_rate=0.3, **more)
         )
-        trainer = hf.Seq2SeqTrainer(lm, options, hf.DataCollatorForSeq2Seq(self.tokenizer), rows)
+        trainer = hf.Seq2SeqTrainer(lm, options, hf.DataCollatorForSeq2Seq(self.tokenizer), rows[2:])
 
         def work(batch):
             return int((self.length + batch["attention_mask"].sum(1)).sum()) / self.mean

@@ -9,6 +9,7 @@ Each side runs in a process of its own, and they take turns, one update each. It
 import argparse
 import ctypes
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -25,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import baselines
 import torch
+from scipy import stats
 from tqdm import tqdm
 
 CUDA = torch.cuda.is_available()
@@ -110,31 +112,49 @@ def matmul_flops():
     return statistics.median(rates)
 
 
+def paired_ratio(ours, theirs):
+    """The geometric mean of the rounds' ratios, and its 95% interval. Pairing cancels the machine's drift."""
+    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+    mean = statistics.mean(logs)
+    margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs) if len(logs) > 1 else math.inf
+    return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("method", choices=baselines.CASES)
     parser.add_argument("--data", help="as the script takes it; left out, generated text")
     parser.add_argument("--size", choices=["cpu", "gpu", "tiny"], default="cpu", help="only cpu uses pretrained models")
-    parser.add_argument("--rounds", type=int, default=5, help="timed updates of each side")
+    parser.add_argument("--rounds", type=int, default=8, help="timed updates of each side")
+    parser.add_argument("--only", help="a pattern for the names of the sides to time beside ours")
     parser.add_argument("--no_memory", action="store_true", help="skip the comparison of memory")
     parser.add_argument("--json", help="write the figures here too")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as options.folder:
         case = baselines.CASES[options.method](options, "setup", False)
-        loss, rates = take_turns(options, list(case.sides), options.rounds)
-        peak, flops = statistics.median(rates.pop("matmul")), case.flops_per_unit()
+        others = [name for name in case.sides if name != "ours" and re.search(options.only or "", name)]
+        rates, ratios, peaks = {}, {}, []
+        for start in range(0, len(others), case.at_once):  # in heats, if all sides together would fill the memory
+            loss, heat = take_turns(options, ["ours", *others[start : start + case.at_once]], options.rounds)
+            peaks += heat.pop("matmul")
+            ratios |= {name: paired_ratio(heat["ours"], values) for name, values in heat.items()}
+            rates |= heat | dict(ours=rates.get("ours", []) + heat["ours"])
+        peak, flops = statistics.median(peaks), case.flops_per_unit()
         medians = {name: statistics.median(values) for name, values in rates.items()}
         hardware = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} {platform.machine()} threads"
         print(f"{options.method} on {hardware}, where a large product does {peak / 1e9:,.0f} GFLOP/s")
         print(f"every side's loss on the probe is {loss:.4f}")
-        print(f"{'':<22}{case.unit + '/s':>18}{'lowest':>10}{'highest':>10}{'ours / it':>11}{'useful FLOP/s':>15}")
+        print(f"{'':<22}{case.unit + '/s':>18}{'useful FLOP/s':>15}  ours / it, and its 95% interval")
         for name, median in medians.items():
-            spread = f"{min(rates[name]):>10.2f}{max(rates[name]):>10.2f}"
-            print(f"{name:<22}{median:>18.2f}{spread}{medians['ours'] / median:>10.2f}x{median * flops / peak:>15.0%}")
-        best = max(median for name, median in medians.items() if name.startswith("reference"))
-        result = dict(speedup_vs_reference=medians["ours"] / best, speedup_vs_peer=medians["ours"] / medians["peer"])
-        best_peer = max(median for name, median in medians.items() if name.startswith("peer"))
-        result |= dict(speedup_vs_best_peer=medians["ours"] / best_peer)
+            ratio, low, high = ratios[name]
+            verdict = f"{ratio:.2f}x, {low:.2f} to {high:.2f}" + ", a tie" * (low <= 1 <= high)
+            print(f"{name:<22}{median:>18.2f}{median * flops / peak:>15.0%}  {verdict if name != 'ours' else ''}")
+
+        def against(kind):
+            return min((ratios[name][0] for name in ratios if name.startswith(kind)), default=None)
+
+        result = dict(speedup_vs_reference=against("reference"), speedup_vs_best_peer=against("peer"))
+        result |= dict(speedup_vs_peer=ratios.get("peer", [None])[0], ratios=ratios)
         result |= dict(flop_share=medians["ours"] * flops / peak, rates=rates, unit=case.unit)
         result |= dict(loss=loss, hardware=hardware)
         if not options.no_memory:

@@ -4,6 +4,7 @@ released_names.txt has every top-level name and method of each release, with its
 
 format1/ holds a run of each script, stopped after 2 of 4 updates, with its base model and data. expected.json has its
 flags, its validation loss, and the losses that an unbroken run went on to. Never write these files anew.
+releases/ holds each release's four demos, finished on those base models, and their exports, less the saved source.
 """
 
 import importlib
@@ -47,6 +48,29 @@ def test_format_1_loads_and_resumes(script, format1):
 def test_a_format_1_export_loads(format1):
     exported, trained = (importlib.import_module("moe_sft").load(path)[0] for path in ("moe_sft/export", "moe_sft"))
     torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (exported, trained)))
+
+
+@pytest.mark.parametrize("release", ["174f21b", "dee39e3"])
+@pytest.mark.parametrize("script", tiny.SCRIPTS)
+def test_a_finished_demo_is_scored_continued_and_exported(release, script, format1, tmp_path):
+    out = shutil.copytree(tiny.ROOT / "tests" / "releases" / release / script, tmp_path / "demo")
+    module, results = importlib.import_module(script), tiny.results(out)
+    scored = module.main(["--eval_only", "--device", "cpu", "--out", str(out)])
+    assert {name: scored[name] for name in results} == pytest.approx(results, rel=1e-3)
+    tiny.main(script, "--steps 3 --device cpu --out", out)
+    assert tiny.checkpoint(out)["step"] == 3
+    tiny.main(script, "--out", out, "--export", tmp_path / "export")
+    assert "`val_loss`" in (tmp_path / "export" / "README.md").read_text()
+
+
+@pytest.mark.parametrize("script", tiny.SCRIPTS)
+def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
+    run, load = tiny.ROOT / "tests" / "releases" / "dee39e3" / script, importlib.import_module(script).load
+    exported, trained = load(f"{run}-export")[0], load(run)[0]
+    if script == "moe_sft":
+        torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (exported, trained)))
+    else:
+        torch.testing.assert_close(exported.state_dict(), trained.state_dict())
 
 
 @pytest.mark.parametrize("file", ["common", *tiny.SCRIPTS])

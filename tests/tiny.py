@@ -24,6 +24,10 @@ LINEAR_ATTENTION |= dict(linear_value_head_dim=8, linear_num_key_heads=2, linear
 BART = dict(d_model=32, encoder_layers=1, decoder_layers=1, encoder_attention_heads=2, decoder_attention_heads=2)
 BART |= dict(encoder_ffn_dim=64, decoder_ffn_dim=64, decoder_start_token_id=1, init_std=0.2)
 T5 = dict(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, decoder_start_token_id=0)
+VISION = dict(
+    hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
+)
+
 FAMILIES = dict(
     gpt2=DECODER | dict(initializer_range=0.1),
     gpt_neox=DECODER | dict(intermediate_size=64, initializer_range=0.1),
@@ -38,7 +42,10 @@ FAMILIES = dict(
     qwen3_5_text=LLAMA | LINEAR_ATTENTION,
     mamba=dict(hidden_size=32, num_hidden_layers=2, state_size=4),
     gemma2=LLAMA | dict(final_logit_softcapping=2.0),
+    granite=LLAMA
+    | dict(embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.2, logits_scaling=2.0),
     t5=T5,
+    longt5=T5 | dict(local_radius=3, global_block_size=4),
     flan=T5 | dict(model_type="t5", feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     bart=BART | dict(forced_eos_token_id=None),
     m2m_100=BART | dict(encoder_layerdrop=0.0, decoder_layerdrop=0.0),
@@ -89,6 +96,30 @@ def make_tokenizer(template):
     )
 
 
+def multimodal(folder, family):
+    import transformers
+
+    text = LLAMA | dict(vocab_size=384, pad_token_id=0, eos_token_id=1, bos_token_id=2)
+    vision = VISION
+    options = dict(mm_tokens_per_image=4) if family == "gemma3" else {}
+    if family == "mistral3":
+        text, vision = text | dict(model_type="mistral"), VISION | dict(model_type="pixtral", head_dim=8)
+    if family == "gemma4":
+        text |= dict(global_head_dim=8, vocab_size_per_layer_input=384, hidden_size_per_layer_input=8)
+        vision = None
+    parts = dict(text_config=text, vision_config=vision, **options)
+    auto = transformers.AutoModelForImageTextToText
+    if family == "t5gemma2":
+        parts = dict(encoder=parts | dict(mm_tokens_per_image=4), decoder=text)
+        auto = transformers.AutoModelForSeq2SeqLM
+    config = transformers.AutoConfig.for_model(family, **parts)
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    model.save_pretrained(folder)
+    make_tokenizer("<s> $A").save_pretrained(folder)
+    return model
+
+
 class Lab:
     """Makes each model folder and data folder on first use."""
 
@@ -100,7 +131,7 @@ class Lab:
 
         folder = self.root / "-".join([family, *map(str, changes.values())])
         if not folder.exists():
-            pair = family in ("t5", "flan", "bart", "m2m_100")
+            pair = family in ("t5", "longt5", "flan", "bart", "m2m_100")
             tokenizer = make_tokenizer("$A </s>" if pair else "<s> $A")
             ids = dict(model_type=family, vocab_size=384, pad_token_id=0, eos_token_id=1, bos_token_id=2)
             config = transformers.AutoConfig.for_model(**ids | FAMILIES[family] | changes)

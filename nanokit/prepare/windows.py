@@ -56,6 +56,19 @@ class Windows(NamedTuple):
             return [self._replace(ids=self.ids[part]) for part in parts]
         return [spanning(self.ids[part], self.examples[part], self.spans[part]) for part in parts]
 
+    def passes(self) -> list[Windows]:
+        """A batch costs as if all of its rows were the longest, so rows far longer than the rest go apart."""
+        if self.spans is None:
+            return [self]
+        lengths = self.spans[:, 2] - self.spans[:, 0]
+        is_long = lengths > 4 * np.sort(lengths)[(len(lengths) - 1) // 2] + 512
+        if not is_long.any():
+            return [self]
+        parts = []
+        for rows in (np.flatnonzero(~is_long), np.flatnonzero(is_long)):
+            parts += spanning(self.ids[rows], [self.examples[i] for i in rows], self.spans[rows]).passes()
+        return parts
+
 
 def spanning(ids: np.ndarray, examples: Sequence[Example], spans: np.ndarray) -> Windows:
     spans = spans - spans[:, 0].min()

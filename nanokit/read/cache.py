@@ -34,7 +34,7 @@ def cached(name: str, content: Iterable[bytes], args: Args, quiet: bool = False)
             with listening() as heard, atomic(path) as file:
                 file.writelines(progress(content, "pieces"))
                 said.write_text(json.dumps(heard))
-        elif said.exists():  # what reading the data found is still true
+        elif rank() == 0 and said.exists():  # what reading the data found is still true
             for message in json.loads(said.read_text()):
                 say(message, once=True)
     if not all(gather([path.exists()])):

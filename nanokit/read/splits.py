@@ -148,10 +148,12 @@ def folder_files(folder: Path) -> list[Path]:
     """Through links, and without hidden files, a repo's own papers, and what our runs wrote."""
     ours = written_by_runs(folder)
     files = _data_files((path for path in _walk(folder) if path not in ours), but=MARKERS)
-    papers = [file for file in files if re.fullmatch(NOT_DATA, file.name, re.I)]
-    if papers:
-        warn(f"{folder}: left out {listing(file.relative_to(folder) for file in papers)}, by name")
-    return [file for file in files if file not in papers]
+    data = [file for file in files if not re.fullmatch(NOT_DATA, file.name, re.I)]
+    kinds = {file.suffix for file in data}
+    alike = sorted(file for file in {*files} - {*data} if file.suffix in kinds)  # license.txt, among books
+    if alike:
+        warn(f"{folder}: left out {listing(file.relative_to(folder) for file in alike)}, by name")
+    return data
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

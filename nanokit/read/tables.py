@@ -99,7 +99,8 @@ def find_header(lines: list[str], separator: str, known: set[str]) -> tuple[tupl
 def table_rows(path: Path, first: int, lines: list[str], separator: str, width: int) -> dict[int, list[str]]:
     """The cells of each row, by its line."""
     # In GLUE's TSVs quotes are only text. That shows when every line has the right width, and quoting would spoil it.
-    bare = {i: line.split("\t") for i, line in enumerate(lines) if line.strip()} if separator == "\t" else {}
+    filled = {i: line for i, line in enumerate(lines) if line.replace('""', "").strip()} if separator == "\t" else {}
+    bare = {i: line.split("\t") for i, line in filled.items()}
     bare_fits = bool(bare) and all(len(cells) >= width and not any(cells[width:]) for cells in bare.values())
     spaced = lines[0].count(separator + " ") == lines[0].count(separator)
     reader = split_cells(lines, separator, strict=True, spaced=spaced)

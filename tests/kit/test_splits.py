@@ -17,7 +17,7 @@ from nanokit.paths import files_of
 from nanokit.prepare.corpus import build_tokenizer, corpus_tokens, encode_pieces, read_pieces
 from nanokit.prepare.parallel import list_sources
 from nanokit.read.cache import cached
-from nanokit.read.records import read_rows
+from nanokit.read.records import holds_rows, read_rows
 from nanokit.read.splits import list_splits
 
 PACKERS = dict(gz=gzip.compress, bz2=bz2.compress, xz=lzma.compress)
@@ -140,7 +140,7 @@ def test_the_same_bytes_under_another_name_are_another_cache_entry(lab, tmp_path
     for name in ("a.txt", "a.csv"):
         (tmp_path / name).write_text("text\nred\n")
         texts.append(tokenizer.decode(corpus_tokens(tmp_path / name, tokenizer, args)))
-    assert texts == ["text\nred\n", "red</s>"]
+    assert texts == ["<s>text\nred\n", "<s>red</s>"]
 
 
 def fill_cache(folder, began, pause):
@@ -165,3 +165,40 @@ def test_two_runs_share_a_cache_though_one_is_killed(tmp_path):
     second.join(30)
     assert not overlapped
     assert (tmp_path / "tokens").read_bytes() == b"a" * 100_000 + b"b" * 100_000
+
+
+def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
+    data = lay_out(tmp_path / "data", "valid.txt")
+    (data / "train").symlink_to(lay_out(tmp_path / "elsewhere", "a.txt"))
+    (tmp_path / "elsewhere" / "circle").symlink_to(data)
+    assert found(data, data) == dict(train="train/a.txt", val="valid.txt")
+    (data / "test.txt").symlink_to(tmp_path / "gone.txt")
+    for place in (data, data / "*.txt"):
+        with pytest.raises(common.UserError, match="test.txt is a link to .*gone.txt, which isn't there"):
+            found(place, data)
+
+
+def test_a_licence_among_books_is_named(tmp_path, capsys):
+    assert found(lay_out(tmp_path, "a.txt license.txt"), tmp_path) == dict(train="a.txt")
+    assert "left out license.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_sparks_marker_and_an_empty_shard_are_passed_over(pattern, tmp_path):
+    for name, content in {"_SUCCESS": "", "part-00000": "", "part-00001": '{"text": "a"}\n'}.items():
+        (tmp_path / name).write_text(content)
+    source = list_splits(str(tmp_path / pattern))["train"]
+    assert holds_rows(source) and list(read_rows(source, ["text"])) == [dict(text="a")]
+
+
+def test_advice_on_two_sides_names_the_files(lab, tmp_path):
+    data = lay_out(tmp_path / "data", "src-train.txt tgt-train.txt")
+    with pytest.raises(SystemExit, match="name a translation's sides train.de and train.en"):
+        lab.run("seq2seq_pretrain", tmp_path / "run", "--suffixes src tgt --data", data)
+
+
+@pytest.mark.parametrize("content, columns", [("good red dog\nbad sun\n", "0 1"), ("label text\ngood red\n", "label")])
+def test_a_table_parted_by_spaces_is_named(content, columns, tmp_path):
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(common.UserError, match="only one column; part the cells by tabs or commas"):
+        list(read_rows(tmp_path / "a.txt", columns.split()))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import tiny
 import torch
@@ -13,9 +14,6 @@ from test_moe import CPU, TOKENS, build, examples, step
 import common
 import moe_sft
 
-VISION = dict(
-    hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
-)
 OPEN_THE_EXPORT = """
 import json, sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,26 +32,9 @@ print(json.dumps(answers))
 """
 
 
-def multimodal(folder, family):
-    text = tiny.LLAMA | dict(vocab_size=384, pad_token_id=0, eos_token_id=1, bos_token_id=2)
-    vision = VISION
-    options = dict(mm_tokens_per_image=4) if family == "gemma3" else {}
-    if family == "mistral3":
-        text, vision = text | dict(model_type="mistral"), VISION | dict(model_type="pixtral", head_dim=8)
-    if family == "gemma4":
-        text |= dict(global_head_dim=8, vocab_size_per_layer_input=384, hidden_size_per_layer_input=8)
-        vision = None
-    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **options)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    model.save_pretrained(folder)
-    tiny.make_tokenizer("<s> $A").save_pretrained(folder)
-    return model
-
-
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3"])
 def test_a_multimodal_checkpoint_trains_its_language_model(lab, tmp_path, family):
-    stock = multimodal(tmp_path / "base", family)
+    stock = tiny.multimodal(tmp_path / "base", family)
     untrained = lab.run("moe_sft", tmp_path / "untrained", "--steps 1 --lr 0 --model", tmp_path / "base")
     torch.testing.assert_close(moe_sft.load(untrained)[0](TOKENS).logits, stock(TOKENS).logits)
     for experts in (4, 0):
@@ -64,6 +45,14 @@ def test_a_multimodal_checkpoint_trains_its_language_model(lab, tmp_path, family
             tmp_path / f"export{experts}", trust_remote_code=True
         )
         torch.testing.assert_close(exported(TOKENS).logits, moe_sft.load(out)[0](TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_peft_loads_plain_qlora_onto_the_whole_of_gemma_3(lab, tmp_path):
+    tiny.multimodal(tmp_path / "base", "gemma3")
+    out = lab.run("moe_sft", tmp_path / "run", "--num_experts 0 --model", tmp_path / "base")
+    stock = peft.AutoPeftModelForCausalLM.from_pretrained(out / "export")
+    for path in (out, out / "export"):
+        torch.testing.assert_close(stock(TOKENS).logits, moe_sft.load(path)[0](TOKENS).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

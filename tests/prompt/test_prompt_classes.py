@@ -12,6 +12,7 @@ from test_prompt_data import HUB, load
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import prompt_t5_ddp as dpt
+from nanokit.read.splits import hold_out
 
 SCRIPT = "prompt_t5_ddp"
 NEW = "--prompt_init text --wording t5 --classes ranked --dropout 0"
@@ -175,9 +176,9 @@ def test_two_unicode_forms_are_one_class_and_a_class_without_training_rows_is_na
     flags = table(tmp_path, "text,label\n" + "a,caf\u00e9\nb,cafe\u0301\nc,tea\n" * 2)
     assert len({example.target for example in load(lab, *flags)["train"]["table"]}) == 2
     rows = [dict(text="red", label="tea" if i % 2 else "milk") for i in range(10)]
-    (held,) = dpt.common.hold_out(list(range(10)), 0, 0.1)[1]
+    (held,) = hold_out(list(range(10)), 0, 0.1)[1]
     rows[held]["label"] = "lone"
-    load(lab, "--data", tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    load(lab, "--data", tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "--data_version 1")
     assert "no training example has the label lone" in capsys.readouterr().err
 
 

@@ -179,7 +179,7 @@ def test_every_kind_of_data_gives_the_same_tokens(lab, tmp_path, monkeypatch):
     import datasets
 
     lines, tokenizer = ["red dog </s> sun\n", "", "map  tree\n"] * 20, AutoTokenizer.from_pretrained(lab.model("gpt2"))
-    expected = tokenizer.encode("".join(lines), add_special_tokens=False, split_special_tokens=True)
+    expected = tokenizer.encode("".join(lines), split_special_tokens=True)
     (tmp_path / "wiki").mkdir()
     for split in ("train", "valid", "test"):
         (tmp_path / "wiki" / f"wiki.{split}.raw").write_text("".join(lines))

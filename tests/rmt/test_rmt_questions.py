@@ -59,7 +59,7 @@ def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kin
     # Only the answer and its end count, and what is predicted is what generation writes.
     expected, answers = 0, {}
     for i, (context, question, answer) in enumerate(data["val"].records):
-        reader, prompt = rmt_lm.Reader(model), [*context.tolist(), *question.tolist()]
+        reader, prompt = rmt_lm.Reader(model), [2, *context.tolist(), *question.tolist()]
         logits = [reader.read(torch.tensor([part])) for part in [prompt, *answer[:-1, None].tolist()]]
         expected += F.cross_entropy(torch.stack(logits), torch.tensor(answer).long(), reduction="sum").item()
         answers[i] = rmt_lm.generate(model, prompt, 2 * len(answer) + 4, stop=1)
@@ -79,7 +79,7 @@ def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp
         text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
         assert text.endswith(ending) and "rain" not in text
         story = text.removesuffix(ending).replace(" star star!", "")
-        assert story.replace(" star", "").replace("!", "").replace("\n", "") == " " + rows[i]["input"]
+        assert story.replace(" star", "").replace("!", "").replace("\n", "") == "<s> " + rows[i]["input"]
         firsts.append(text.index(".") / len(text))
     assert min(firsts) < 0.1 and max(firsts) > 0.5
     windows = data["train"].sample(9, 0, 24)
@@ -115,7 +115,7 @@ def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path
     assert capsys.readouterr().out == "map\n"
     (tmp_path / "other.txt").write_text(" milk!" * 50)
     tiny.main("rmt_lm", "--device cpu --eval_only --out", out, "--filler", tmp_path / "other.txt")
-    assert "filler: 101 tokens for val" in capsys.readouterr().err
+    assert "filler: 102 tokens for val" in capsys.readouterr().err
 
 
 def test_a_score_does_not_claim_a_length_that_its_records_exceed(lab, tmp_path, capsys):

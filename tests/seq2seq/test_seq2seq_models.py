@@ -170,7 +170,7 @@ def test_blank_lines_count_in_no_score_and_cut_references_are_counted(lab, tmp_p
 @pytest.mark.parametrize(
     "record, left",
     [
-        (dict(text="red dog " * 40, summary="a"), "summary"),
+        (dict(text="red dog " * 40, title="a"), "title"),
         (dict(instruction="a", input="b", output="c"), "instruction"),
     ],
 )

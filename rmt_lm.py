@@ -379,7 +379,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
             right += (wrong == 0).sum()
-        if hurries and accuracy > MASTERED:
+        if hurries and accuracy > MASTERED:  # the rate, the noise and the curriculum all move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
         batches = fetch(data["train"], args, step + 1, device, run.ahead)  # while the device works
 
@@ -465,10 +465,7 @@ def fetch(data: Data, args: Args, step: int, device: torch.device, ahead: int = 
             n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
         update = data.sample(n, (step - 1) * count, count)
     batches = []
-    parts = update.split(args.batch_size)
-    if not released.reads_as_before(args):
-        parts = [part for windows in parts for part in windows.passes()]
-    for windows in common.share(parts):
+    for windows in common.share(update.split(args.batch_size, long_apart=not released.reads_as_before(args))):
         tokens = data.read(windows, -args.overlap, windows.length + 1)
         batches.append((to_device(tokens, device), windows))
     return batches
@@ -874,8 +871,7 @@ def score(
 ) -> tuple[dict[str, float], dict[int, list[int]]]:
     """The scores on windows of n segments and, given the `stop` token, the answer to each question."""
     size = model.args.eval_batch_size or model.args.batch_size
-    batches = [part for windows in data.cover(n) for part in windows.split(size)]
-    batches = [part for windows in batches for part in windows.passes()]
+    batches = [part for windows in data.cover(n) for part in windows.split(size, long_apart=True)]
     summed = torch.zeros((), dtype=torch.float64, device=model.memory.device)
     right: list[tuple[int, bool]] = []
     answers = []
@@ -920,21 +916,16 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
         for n in sorted({args.max_n_segments, *(more_lengths or [])}):
             is_main = n == args.max_n_segments
             carried, answers = score(model, source, n, stop=tokenizer.eos_token_id if is_users and is_main else None)
+            reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
+            shown = list(carried)[-1]
+            length = corpus.describe_length(source, n, args)
+            say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
             if answers and isinstance(source, Questions):
                 corpus.write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
-                squad = corpus.answer_scores(source, answers, tokenizer)
-                results |= {f"{split}_{name}": value for name, value in squad.items()}
-            reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
+                carried = carried | corpus.answer_scores(source, answers, tokenizer)
             suffix = "" if is_main else f"_at_{n}"
             results |= {f"{split}_{name}{suffix}": value for name, value in carried.items()}
             results |= {f"{split}_{name}_no_memory{suffix}": value for name, value in reset.items()}
-            length = f"{n:>6,} segments, {n * model.segment_length:>9,} tokens"
-            if args.stream or is_users and not args.filler:
-                length = "read whole"
-            elif type(source) is Questions and source.longest > n * model.segment_length:
-                length += f" or a longer record's own, up to {source.longest:,}"
-            shown = list(carried)[-1]
-            say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
     if trains(args) and results.get("val_accuracy", 100) < 100 * MASTERED:
         advice = "raise --steps, or give it more questions or a pretrained --model"
         warn(f"the task is not learned: {results['val_accuracy']:.0f}% of the validation answers are right; {advice}")
@@ -1176,7 +1167,7 @@ def build_parser() -> flags.Parser:
     flag.fixed("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
     flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
     flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
-    flag.fixed("--hurry", type=WHOLE, default=0, help="steps of the schedule to leap after an update that went well")
+    flag.fixed("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 90%% of answers are right")
     flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag = parser.section("training")

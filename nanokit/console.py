@@ -1,7 +1,5 @@
 """What a command shows while it works, and how it stops."""
 
-from __future__ import annotations
-
 import atexit
 import io
 import os

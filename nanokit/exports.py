@@ -1,7 +1,5 @@
 """What every export holds beside its weights: a README, and what lets our scripts open it."""
 
-from __future__ import annotations
-
 import copy
 import json
 import os

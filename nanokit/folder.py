@@ -1,7 +1,5 @@
 """The guards of a run's folder."""
 
-from __future__ import annotations
-
 import fcntl
 import itertools
 import json

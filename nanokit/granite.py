@@ -3,8 +3,6 @@
 Its feed-forward block becomes the shared expert. The files have the names and keys that llama.cpp's converter reads.
 """
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

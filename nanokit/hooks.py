@@ -3,8 +3,6 @@
 A server calls one model from several threads, so a hook that is added for the length of a call would run in the others.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator

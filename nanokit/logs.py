@@ -1,7 +1,5 @@
 """A run's logs: the console, metrics.jsonl and TensorBoard."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

@@ -1,7 +1,5 @@
 """Loading stock models and their tokenizers."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """What is known of a command beside its flags' values."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What a path stands for, and its fingerprint."""
 
-from __future__ import annotations
-
 import glob
 import hashlib
 import json

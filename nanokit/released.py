@@ -3,8 +3,6 @@
 Everything may import this module, so it imports the rest of nanokit only inside its functions.
 """
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import json
@@ -29,6 +27,7 @@ HOMES = dict(  # the modules in which to look for each file's names, before the 
     moe_sft="prepare.chats prepare.templates prepare.instructions",
     prompt_t5_ddp="prepare.tasks prepare.labels prepare.examples score.tasks score.answers",
 )
+FLAG_LISTS = dict(MODEL_FLAGS=["base", "model"], FREE_FLAGS=["free"])  # of the first release's scripts
 RENAMED = {("rmt_lm", "cached_tokens"): "corpus_tokens", ("prompt_t5_ddp", "hold_out"): "hold_out_groups"}
 
 
@@ -36,10 +35,13 @@ def forwarder(file: str, own: dict[str, Any]) -> Callable[[str], Any]:
     """A module's `__getattr__`. `own` is its globals. Assignment is not forwarded: patch a name where it now lives."""
 
     def find(name: str) -> Any:
+        if name in FLAG_LISTS and file != "common":
+            return sorted(own["build_parser"]().describe()[1].named(*FLAG_LISTS[name]))
         if name == "__all__" or not name.startswith("_"):
             homes = [importlib.import_module(f"nanokit.{home}") for home in f"{HOMES[file]} {SHARED}".split()]
             if name == "__all__":
-                return [name for names in [own, *map(vars, homes)] for name in names if not name.startswith("_")]
+                lists = FLAG_LISTS if file != "common" else {}
+                return [name for names in [own, lists, *map(vars, homes)] for name in names if not name.startswith("_")]
             now = RENAMED.get((file, name), name)
             for home in homes:
                 if now in vars(home):

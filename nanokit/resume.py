@@ -1,7 +1,5 @@
 """Which checkpoint a command starts from, which flags it takes from there, and what it may change."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

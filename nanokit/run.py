@@ -1,7 +1,5 @@
 """`Run`: how far a run has come. The loops ask it what is due, and it logs and saves for them."""
 
-from __future__ import annotations
-
 import math
 import os
 import uuid

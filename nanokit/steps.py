@@ -1,7 +1,5 @@
 """Functions of the seed and the step, which need no saved state, and a batch's arrays. Steps count from 1."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -86,7 +86,8 @@ def test_every_released_name_is_where_it_was_and_takes_what_it_took(file):
         if parameters:
             old = [word for word in parameters[1:-1].split() if word[0] != "*"]
             signature = inspect.signature(found)
-            assert [word.rstrip("=") for word in old] == list(signature.parameters)[: len(old)], name
+            named = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
+            assert [word.rstrip("=") for word in old] == named[: len(old)], name
             signature.bind(*(word for word in old if word[-1] != "="))
             assert all(word in str(signature) for word in re.findall(r"\*+\w+", parameters)), name
 

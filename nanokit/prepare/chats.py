@@ -1,7 +1,5 @@
 """From a record of any usual shape to a chat."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From files to RMT's texts and questions."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json
@@ -358,3 +356,12 @@ def percentages(data: Questions, metric: str, values: Sequence[float]) -> dict[s
     files = np.array([getattr(record, "file", "") for record in vars(data).get("records", [])])
     means = {f"{file}_{metric}": np.array(values)[files == file].mean() for file in dict.fromkeys(files) if file}
     return {name: 100 * float(mean) for name, mean in (means | {metric: np.mean(values)}).items()}
+
+
+def describe_length(data: Data, n: int, args: Args) -> str:
+    if args.stream or type(data) is Questions and not args.filler:
+        return "read whole"
+    length = f"{n:>6,} segments, {n * data.size:>9,} tokens"
+    if type(data) is Questions and data.longest > n * data.size:
+        length += f" or a longer record's own, up to {data.longest:,}"
+    return length

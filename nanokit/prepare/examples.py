@@ -1,7 +1,5 @@
 """From files to the prompt script's tokenised splits."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
@@ -177,7 +175,8 @@ def load_data(args: Args, tokenizer: Any, extra: Extra) -> Data:
     sources = {name: _sources(name, args) for name in args.datasets or ["table"]}
 
     def produce(about: dict[str, Any]) -> Iterator[tuple[str, int, Any]]:
-        about["extra"] = found = dict(known, few=[])
+        found: Extra = dict(known, few=[])
+        about["extra"] = found
         data = _tokenised(sources, tokenizer, args, found)
         parts = [*data["train"].values(), *data["val"].values()]
         about["fingerprint"] = digest([(example.source, example.target) for part in parts for example in part])
@@ -256,7 +255,7 @@ def repeat_rare(examples: Sequence[Example], spec: Task, power: float) -> Sequen
     sizes = np.bincount(classes)
     copies = np.round((sizes.max() / sizes[classes]) ** power).astype(int)
     picks = np.repeat(np.arange(len(examples)), copies)
-    return examples.take(picks) if isinstance(examples, Stored) else [examples[i] for i in picks]
+    return examples.take(picks) if isinstance(examples, Stored) else [examples[i] for i in picks.tolist()]
 
 
 def read_inputs(path: Path, name: str, spec: Task, args: Args) -> list[Row]:

@@ -1,7 +1,5 @@
 """From files to moe_sft's examples, with a count of what became of the records."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import itertools
@@ -127,7 +125,7 @@ def _split_rows(sources: dict[str, Any], args: Args) -> dict[str, Iterable[Row]]
         return enumerate(read_rows(sources["train"], COLUMNS) if "train" in sources else [])
 
     inputs = [_input_of(row) for _, row in progress(training(), "reading")]
-    scored = {split: list(read_rows(sources[split], COLUMNS)) for split in ("val", "test") if split in sources}
+    scored = {split: list(read_rows(sources[split], COLUMNS)) for split in sorted({*sources} - {"train"}, reverse=True)}
     for split, rows in scored.items():
         warn_of_overlap(split, [*map(_input_of, rows)], inputs)
     held = set()

@@ -1,7 +1,5 @@
 """From a row of a task or a user's table to what T5 reads and writes."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """From files to seq2seq's pairs of texts, or its plain text."""
 
-from __future__ import annotations
-
 import glob
 import itertools
 import re
@@ -95,7 +93,9 @@ class Dialogue(str):
 def read_texts(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:
     """To train on: (source, target) for each of an example's references, or (piece,) of plain text."""
     for text, *references in read_examples(source, args):
-        yield from [(text, reference) for reference in references] or [(text,)]
+        if not references:
+            yield (text,)
+        yield from ((text, reference) for reference in references)
 
 
 def read_examples(source: tuple[Any, ...], args: Args) -> Iterator[tuple[str, ...]]:

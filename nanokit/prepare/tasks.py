@@ -1,7 +1,5 @@
 """The benchmark tasks of the prompt script, and how to read their own downloads."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """From a chat to its tokens, and which of them are scored."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -1,7 +1,5 @@
 """seq2seq's tokenizer: a new BPE or a model's own, its languages, and the tokens of each side."""
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 import re

@@ -50,7 +50,9 @@ class Windows(NamedTuple):
             return len(self.ids) * (self.length - self.history)
         return sum(example.answer for example in self.examples)
 
-    def split(self, size: int) -> list[Windows]:
+    def split(self, size: int, long_apart: bool = False) -> list[Windows]:
+        if long_apart:
+            return [part for windows in self.split(size) for part in windows.passes()]
         parts = [slice(i, i + size) for i in range(0, len(self.ids), size)]
         if self.spans is None:
             return [self._replace(ids=self.ids[part]) for part in parts]
@@ -66,7 +68,7 @@ class Windows(NamedTuple):
             return [self]
         parts = []
         for rows in (np.flatnonzero(~is_long), np.flatnonzero(is_long)):
-            parts += spanning(self.ids[rows], [self.examples[i] for i in rows], self.spans[rows]).passes()
+            parts += spanning(self.ids[rows], [self.examples[i] for i in rows.tolist()], self.spans[rows]).passes()
         return parts
 
 

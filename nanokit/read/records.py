@@ -1,7 +1,5 @@
 """Records from any kind of file, or from a `datasets` split."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -1,7 +1,5 @@
 """From --data to its training, validation and test splits."""
 
-from __future__ import annotations
-
 import glob
 import itertools
 import math

@@ -1,7 +1,5 @@
 """A record with named fields, and tables of them, as spreadsheets and people save them."""
 
-from __future__ import annotations
-
 import csv
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator

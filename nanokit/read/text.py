@@ -1,7 +1,5 @@
 """Text files, in pieces of bounded size."""
 
-from __future__ import annotations
-
 import bz2
 import codecs
 import gzip

@@ -1,7 +1,5 @@
 """Tokenising users' text."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Scores of short answers."""
 
-from __future__ import annotations
-
 import re
 import string
 import unicodedata

@@ -1,7 +1,5 @@
 """The prompt script's metrics and reports."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Scores of generated texts, through optional libraries."""
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 import re

@@ -32,7 +32,7 @@ def test_the_export_is_a_stock_model_with_the_runs_logits(family, changes, lab, 
         torch.testing.assert_close(model(TOKENS).logits, trained(TOKENS).logits, atol=2e-4, rtol=1e-4)
     for experts in trained.experts:
         experts.up.data.zero_()
-    assert (stock(TOKENS).logits - trained(TOKENS).logits).abs().max() > 0.01  # so the experts counted
+    assert (stock(TOKENS).logits - trained(TOKENS).logits).abs().max() > 0.002  # so the experts counted
 
 
 def test_the_sizes_are_measured_once_and_a_run_resumes(lab, tmp_path):

@@ -74,7 +74,7 @@ def test_squads_rows_are_scored_against_every_answer_and_by_file(lab, tmp_path, 
 
 @pytest.mark.parametrize("memory", rmt_lm.MEMORIES)
 def test_many_questions_read_the_file_once(memory, lab, tmp_path, capsys, monkeypatch):
-    out = lab.run("rmt_lm", tmp_path / "run", f"--memory {memory} --model", lab.model("llama"))
+    out = lab.run("rmt_lm", tmp_path / "run", f"--memory {memory} --steps 1 --lr 0 --model", lab.model("llama"))
     (tmp_path / "story.txt").write_text(tiny.sentence(random.Random(0), 400, 400))
     asked = [tiny.sentence(random.Random(i), 2, 9) for i in range(10)]
     segments, segment = [], rmt_lm.RMT.segment

@@ -38,14 +38,14 @@ def inputs_by_split(script, argv):
 
 def test_equal_inputs_stay_on_one_side_of_a_new_hold_out(script, lab, tmp_path, capsys):
     data = tiny.write_jsonl(tmp_path / "data.jsonl", records(script, tiny.WORDS * 5))
-    new, earlier = (
-        inputs_by_split(script, lab.command(script, tmp_path / "run", f"--data_version {v} --data", data))
-        for v in (2, 1)
-    )
+    argv = lab.command(script, tmp_path / "run", "--data", data)
+    new = inputs_by_split(script, argv)
+    assert "also in the training data" not in capsys.readouterr().err
+    earlier = inputs_by_split(script, [*argv, "--data_version", "1"])
     assert len(new["train"]) + len(new["val"]) == 80 and len(new["val"]) >= 5
     assert not set(new["train"]) & set(new["val"])
     assert set(earlier["train"]) & set(earlier["val"])
-    assert capsys.readouterr().err.count("also in the training data") == 1
+    assert "also in the training data" in capsys.readouterr().err
 
 
 def test_an_overlap_of_given_splits_is_counted(script, lab, tmp_path, capsys):

@@ -23,11 +23,12 @@ def loaded(lab, tmp_path, rows, *flags):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_bleu_and_rouge_are_the_libraries_on_the_predictions_file(count, lab, tmp_path):
+def test_bleu_and_rouge_are_the_libraries_on_the_predictions_file(count, lab, tmp_path, monkeypatch):
     rng = random.Random(0)
+    monkeypatch.setattr(vocabulary, "decode", lambda _, outputs, sources: [tiny.sentence(rng) for _ in outputs])
     rows = [dict(text=tiny.sentence(rng), summary=[tiny.sentence(rng) for _ in range(count)]) for _ in range(12)]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
-    flags = ["--steps 40 --max_new_tokens 8 --eval_examples 9 --data", data, "--val_data", data]
+    flags = ["--steps 1 --eval_examples 9 --data", data, "--val_data", data]
     out = lab.run(SCRIPT, tmp_path / "run", *flags)
     lines, results = (out / "val_predictions.txt").read_text().splitlines(), tiny.results(out)
     references = [row["summary"] for row in rows[:9]]

@@ -943,16 +943,17 @@ def export_merged(model: MoE, template: Template, run: Run) -> None:
     lm = unwrapped(model, template, merge=True)
     has_own_code = args.num_experts > 0 and args.expert == "adapter"
     changed: dict[str, Any] = dict(model="./", bits=0)
+    dtype = export_dtype(args, args.cache_dir)
     experts = {}
     with common.together():
         if common.rank() == 0:
             with run.export() as folder:
                 if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
-                    granite.write_granite(lm, args, export_dtype(args), folder)
+                    granite.write_granite(lm, args, dtype, folder)
                     changed |= dict(expert="adapter", num_experts=0)
                 else:
                     is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")
-                    lm.to(export_dtype(args)).save_pretrained(folder, save_original_format=is_stock_layout)
+                    lm.to(dtype).save_pretrained(folder, save_original_format=is_stock_layout)
                 as_trained(template.tokenizer, args).save_pretrained(folder)
                 if has_own_code:
                     write_modeling_file(lm, args, folder)
@@ -1045,7 +1046,7 @@ def build_parser() -> flags.Parser:
     flag = parser.section("model")
     flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
     flag.base("--model", type=place, help="Hub id or folder; left out, SmolLM2-135M")
-    flag.once("--cache_dir", help="where the Hub's models are kept, and tokens, which are otherwise under --out")
+    flag.once("--cache_dir", help="where the Hub's models are kept")
     flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
     flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
     flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)

@@ -567,6 +567,8 @@ def count_unknown(split: str, pairs: Pairs, tokenizer: Any) -> None:
 def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
     if args.best_by == "bleu":
         raise UserError("--best_by bleu needs pairs of texts, and this is plain text")
+    if args.eval_examples:
+        warn("--eval_examples does nothing on plain text, of which nothing is decoded")
     tokens = {split: vocabulary.tokenised(source, tokenizer, args) for split, source in sources.items()}
     if "val" not in tokens and "train" in tokens:
         text = tokens["train"]

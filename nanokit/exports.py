@@ -17,7 +17,7 @@ from nanokit.resume import script_that_trained
 from nanokit.run import Run
 
 
-def export_dtype(args: Args) -> torch.dtype:
+def export_dtype(args: Args, cache_dir: str | None = None) -> torch.dtype:
     """The base model's own, unless another is typed with --export."""
     from transformers import PreTrainedConfig
 
@@ -25,7 +25,7 @@ def export_dtype(args: Args) -> torch.dtype:
         return DTYPES[args.dtype]
     if not args.model:
         return torch.float32
-    config, _ = PreTrainedConfig.get_config_dict(args.model, cache_dir=vars(args).get("cache_dir"))
+    config, _ = PreTrainedConfig.get_config_dict(args.model, cache_dir=cache_dir)
     return getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
@@ -78,7 +78,8 @@ def make_portable(
             args[name] = f"./{Path(value).name}"
     if tensors:
         save_file({name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}, folder / EXPORT_TENSORS)
-    shutil.copy(script_that_trained(run.script, Path(run.scored["weights"])), folder)
+    opens_exports = "notes" in run.saved  # the first release's scripts don't
+    shutil.copy(script_that_trained(run.script, Path(run.scored["weights"])) if opens_exports else run.script, folder)
     about = dict(
         format=FORMAT,
         script=run.script.stem,

@@ -68,11 +68,19 @@ class Folder:
             if trains(args) and rank() == 0:
                 self.refuse_others([*self.of_training, "export", "export/**/*"])
                 self.path.mkdir(parents=True, exist_ok=True)
-                try:
-                    fcntl.flock(CLEANUP.enter_context(open(self.path / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UserError(f"another run is using {self.path}: stop it, or choose another --out") from None
+                self.lock()
                 self.claim(self.of_training)
+
+    def lock(self) -> None:
+        """Until the command ends, the lock says what it is. So that is still known after a kill."""
+        file = CLEANUP.enter_context(open(self.path / ".lock", "a"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another run is using {self.path}: stop it, or choose another --out") from None
+        file.truncate(0)
+        print(json.dumps(dict(args=vars(self.args), command=origin(self.args).command)), file=file, flush=True)
+        CLEANUP.callback(file.truncate, 0)
 
     def files(self, patterns: Iterable[str]) -> list[Path]:
         return [file for pattern in patterns for file in sorted(self.path.glob(pattern)) if file.is_file()]

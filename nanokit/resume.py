@@ -78,7 +78,7 @@ def _forget_old_data(saved: dict[str, Any], typed: dict[str, Any]) -> None:
 def _refuse_demo_over_run(out: Path) -> None:
     """A run that was killed with no checkpoint in place has no flags to give, so `--out` alone would mean the demo."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        config = json.loads((out / "config.json").read_text())
+        config = json.loads((out / ("config.json" if (out / "config.json").exists() else ".lock")).read_text())
         if config["args"]["data"] or config["args"]["datasets"]:
             command = shlex.join(config["command"])
             raise UserError(

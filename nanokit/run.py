@@ -92,10 +92,12 @@ class Run:
             self.out = self.folder.open_for_scores()
 
     def identify(self) -> None:
-        """A run is known by a random name in its checkpoints, wherever its folder is."""
-        name = released.name_of_run(self.out) if self.resuming else uuid.uuid4().hex
-        notes = checkpoint_notes(self.args)
-        notes["run"] = self.saved.get("notes", {}).get("run", name) if self.resuming else gather([name])[0]
+        """A run is known by a random name in its checkpoints, wherever its folder is. A branch gets its own."""
+        name = gather([uuid.uuid4().hex])[0]
+        is_branch = self.training and self.source and self.source.parent.resolve() != self.out.resolve()
+        if self.resuming and not is_branch:
+            name = self.saved.get("notes", {}).get("run") or released.name_of_run(self.out)
+        checkpoint_notes(self.args)["run"] = name
         if vars(self.args).get("export"):
             self.folder.refuse_other_export(Path(self.args.export))
 

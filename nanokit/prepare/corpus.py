@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import common
-from common import Args, UserError, say
+from common import Args, UserError, say, warn
 from nanokit import released
 from nanokit.models import pretrained_tokenizer
 from nanokit.origin import checkpoint_notes, origin, trains
@@ -247,10 +247,11 @@ def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: in
     words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
     books = load_books(args, tokenizer, ends_sentence) if args.filler else {}
+    by_file = not released.reads_as_before(args)  # --eval_examples limits each file
     data: dict[str, Data] = {}
     for split, kept in records.items():
         if split != "train":
-            files = itertools.groupby(kept, lambda record: getattr(record, "file", ""))
+            files = itertools.groupby(kept, lambda record: by_file and getattr(record, "file", ""))
             kept = [one for _, group in files for one in first_of(split, list(group), args.eval_examples)]
         lengths = [sum(map(len, record)) for record in kept]
         if args.sliding_window and max(lengths) > min(args.curriculum) * size:
@@ -269,7 +270,8 @@ def load_corpus(sources: dict[str, Any], tokenizer: Any, args: Args, size: int =
     for split, text in tokens.items():
         needed = max(args.curriculum) * size + 1 if split == "train" and not args.eval_only else 2
         if len(text) < needed:
-            raise UserError(f"the {split} text of {args.data} has {len(text)} tokens and needs {needed}: add more")
+            own = np.count_nonzero(text != tokenizer.bos_token_id)
+            raise UserError(f"the {split} text of {args.data} has {own} tokens and needs {needed}: add more")
         if split != "train" and args.eval_tokens:
             tokens[split] = text[: args.eval_tokens + 1]
         dropped = len(text) - len(tokens[split])
@@ -292,6 +294,8 @@ def load_splits(args: Args, tokenizer: Any, size: int) -> dict[str, Data]:
     if args.filler and "filler" not in origin(args).inherited:
         raise UserError("--filler needs --data with records of input, question and target")
     if sources:
+        if vars(args).get("hurry") and "hurry" in origin(args).given - origin(args).inherited:
+            warn("--hurry does nothing on a corpus: it goes by the share of questions that are answered right")
         return load_corpus(sources, tokenizer, args, size)
     if args.stream:
         raise UserError("--stream needs --data: without it this is the pass-key demo")

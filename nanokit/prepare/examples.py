@@ -151,7 +151,7 @@ def read_task(name: str, args: Args, extra: Extra, sources: dict[str, Any] | Non
 def _hold_out(examples: list[Example], spec: Task, args: Args) -> tuple[list[Example], list[Example]]:
     groups = grouped(examples)
     is_new = not released.reads_as_before(args)
-    if spec.classes and is_new and 0.1 * len(examples) < FEWEST_HELD:
+    if spec.classes and is_new and not args.hold_out_test and 0.1 * len(examples) < FEWEST_HELD:
         return examples, examples
     classes = [group[0].golds[0] for group in groups] if spec.classes else []
     rest, held = parted(groups, held_out([group[0].source for group in groups], args, 0.1, classes))

@@ -157,10 +157,11 @@ def load_data(args: Args, template: Template) -> Data:
         about["fingerprint"] = sha.hexdigest()[:16]
 
     tokenizer = template.tokenizer
-    settings = [[*sources], template.kind, tokenizer.chat_template, tokenizer.special_tokens_map]
+    settings = [[*sources], template.kind, tokenizer.chat_template]
     settings += [vars(args).get(name) for name in SETTINGS]
     settings.append(None if "val" in sources else hold_out_seed(args))
-    stored = cached_examples([*sources.values()], tokenizer, settings, produce, _from_json, args)
+    under_out = Args(out=args.out)  # this script's --cache_dir is for models, and may be read-only or a node's own
+    stored = cached_examples([*sources.values()], tokenizer, settings, produce, _from_json, under_out)
     data = {split: examples if split == "train" else examples[:] for split, examples in stored.items()}
     first_few = next(iter(data.values()))[:20]
     show_example(min(first_few, key=lambda example: len(example.tokens)), tokenizer)

@@ -52,7 +52,7 @@ def remembered(sources: Sequence[Any], question: Any, answer: Callable[[], Any],
 
     stamps = [[*map(_stamp, files_of(source))] or digest(source) for source in sources]
     name = gather([digest(stamps, question)])[0]  # other nodes may have copies of the files
-    return json.loads(cached(f"{name}.memo", content(), args, quiet=True).read_text())
+    return json.loads(cached(f"{name}.memo", content(), Args(out=args.out), quiet=True).read_text())
 
 
 def _stamp(file: Path) -> list[Any]:
@@ -67,7 +67,8 @@ def content_digest(sources: Sequence[Any], args: Args) -> str:
 
 def _name(sources: Sequence[Any], tokenizer: Any, settings: Any, args: Args) -> str:
     kinds = [(holds_rows(source), is_documents(source)) for source in sources]  # a name may change how bytes are read
-    return digest(content_digest(sources, args), kinds, tokenizer_identity(tokenizer), settings)
+    roles = tokenizer.special_tokens_map
+    return digest(content_digest(sources, args), kinds, tokenizer_identity(tokenizer), roles, settings)
 
 
 def cached_tokens(sources: Sequence[Any], tokenizer: Any, settings: Any, content: Iterable[bytes], args: Args) -> Any:

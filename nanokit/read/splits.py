@@ -251,7 +251,10 @@ def held_out(inputs: Sequence[Hashable], args: Args, fraction: float = 0.05, cla
         if len(keys) > 1:
             chosen.update(hold_out(keys, seed, fraction, math.ceil(1000 * len(keys) / len(class_of)))[1])
     if chosen and not released.reads_as_before(args):
-        return {i for i, key in enumerate(inputs) if key in chosen}
+        held = {i for i, key in enumerate(inputs) if key in chosen}
+        if len(held) > 3 * fraction * len(inputs) + 10:
+            warn(f"{len(held):,} of {len(inputs):,} examples are held out, since many share an input: see --val_data")
+        return held
     held = set(hold_out(list(range(len(inputs))), seed, fraction)[1])
     warn_of_overlap("val", [inputs[i] for i in held], (key for i, key in enumerate(inputs) if i not in held))
     return held

@@ -53,4 +53,7 @@ class SpecialText:
 
 
 def tokenizer_identity(tokenizer: Any) -> str:
-    return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
+    if not tokenizer.is_fast:
+        return json.dumps(tokenizer.get_vocab())
+    settings = json.loads(tokenizer.backend_tokenizer.to_str())
+    return json.dumps(settings | dict(truncation=None, padding=None))  # each call sets those two anew

@@ -79,6 +79,25 @@ def test_out_alone_never_starts_the_demo_in_a_killed_run(script, lab, tmp_path):
         tiny.main(script, "--out", tmp_path)
 
 
+def test_nor_in_one_that_was_killed_while_it_read_its_data(lab, tmp_path, monkeypatch):
+    def killed(*args):
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(f"{ONE}.load_data", killed)
+        lab.run(ONE, tmp_path / "run")
+    with pytest.raises(SystemExit, match="no last.pt to go on from"):
+        tiny.main(ONE, "--out", tmp_path / "killed")
+
+
+def test_a_branch_doesnt_replace_its_parents_export(lab, tmp_path):
+    parent = lab.run(ONE, tmp_path / "parent", "--steps 1")
+    target = export(ONE, parent, tmp_path / "v1")
+    with pytest.raises(SystemExit, match="this run didn't write"):
+        export(ONE, lab.run(ONE, tmp_path / "branch", "--steps 2 --resume", parent / "last.pt"), target)
+
+
 def test_a_kill_while_an_export_is_replaced_or_a_score_is_written(lab, tmp_path, monkeypatch):
     out = lab.run(ONE, tmp_path / "run", "--steps 1")
     target, remove = export(ONE, out, tmp_path / "export"), shutil.rmtree

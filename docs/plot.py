@@ -1,7 +1,7 @@
 """Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
 
 python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
-python docs/plot.py recall out/qa1 out/qa1-gated
+python docs/plot.py recall out/qa1 out/qa4 out/qa5
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/example out/update maths.jsonl code.jsonl chat.jsonl
 """
@@ -77,8 +77,9 @@ def recall(*runs: Path) -> None:
         return size * args["max_n_segments"]
 
     for run in runs:
-        draw(run, "", f"{flags(run).get('memory', 'paper')} memory, seed {flags(run)['seed']}", "o-")
-    trained = draw(runs[0], "_no_memory", "memory reset at each segment", "k.--")
+        color = f"C{runs.index(run)}"
+        draw(run, "", run.name, f"{color}o-")
+        trained = draw(run, "_no_memory", f"{run.name}, memory reset", f"{color}.--")
     axes.axvline(trained, color="gray", linestyle=":", label="longest text in training")
     axes.set(xlabel="length of the text (tokens)", ylabel="right answers (%)", ylim=(-5, 105))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)

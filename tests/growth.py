@@ -2,6 +2,7 @@
 
     python tests/growth.py segments --text wiki.train.raw
     python tests/growth.py startup --text wiki.train.raw
+    python tests/growth.py records --text wiki.train.raw
     python tests/growth.py ranks --text wiki.train.raw
     python tests/growth.py files --text wiki.train.raw
 
@@ -10,6 +11,7 @@ Each figure comes from a real run of a script on the CPU. Larger inputs are made
 
 import argparse
 import gzip
+import itertools
 import json
 import os
 import random
@@ -66,16 +68,19 @@ def segments(folder, text, sentences):
         print(f"{n:>8}{seconds:>10.1f}{peak:>12,.0f}{streamed[-1]:>10.1f}{stream_peak:>12,.0f}", flush=True)
 
 
-def startup(folder, text, sentences):
-    print("script                   size  first s  first MiB  second s")
-    for script in tiny.SCRIPTS:
-        corpus = script in tiny.SCRIPTS[:2]
-        for size in (10**5, 10**7, 10**8) if corpus else (100, 10**4, 10**5):
-            flags = ["--data", write_input(folder, script, size, sentences), "--out", folder / f"{script}-{size}"]
-            flags += [GPT2] * (script == "rmt_lm")
-            times, peak = measure(script, *flags, until="training ")
-            second = f"{measure(script, *flags, until='training ')[0][-1]:>10.1f}" if corpus else ""
-            print(f"{script:<17}{size:>12,}{times[-1]:>9.1f}{peak:>11,.0f}{second}", flush=True)
+def startup(folder, text, sentences, scripts=tiny.SCRIPTS[:2], sizes=(10**5, 10**7, 10**8)):
+    print("script                   size  first s  first MiB  second s  second MiB")
+    for script, size in itertools.product(scripts, sizes):
+        flags = ["--data", write_input(folder, script, size, sentences), "--out", folder / f"{script}-{size}"]
+        flags += [GPT2] * (script == "rmt_lm")
+        (first, peak), (second, again) = (measure(script, *flags, until="training ") for _ in range(2))
+        print(f"{script:<17}{size:>12,}{first[-1]:>9.1f}{peak:>11,.0f}{second[-1]:>10.1f}{again:>12,.0f}", flush=True)
+
+
+def records(folder, text, sentences):
+    """The same for the two scripts that read records, each of two short phrases."""
+    phrases = [" ".join(sentence.split()[:5]) for sentence in sentences]
+    startup(folder, text, phrases, tiny.SCRIPTS[2:], (40, 40_000, 400_000))
 
 
 def ranks(folder, text, sentences):
@@ -134,7 +139,7 @@ def files(folder, text, sentences):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["segments", "startup", "ranks", "files"])
+    parser.add_argument("what", choices=["segments", "startup", "records", "ranks", "files"])
     parser.add_argument("--text", type=Path, required=True, help="a plain text of 100 kB or more")
     options = parser.parse_args()
     found = re.findall(r"[A-Z][^.\n]{20,200}\.", options.text.read_text())

@@ -147,6 +147,7 @@ def test_an_untrained_memory_leaves_a_pretrained_model_its_perplexity(hub, kind)
     flags = dict(gated="--input_size 128", associative="--input_size 126")[kind]
     args = rmt_lm.parse_args(f"--model {hub('distilbert/distilgpt2')} --memory {kind} {flags}".split())
     tokenizer = build_tokenizer(args)
+    torch.manual_seed(args.seed)  # the first memory is random
     model, tokens = rmt_lm.build_model(args, tokenizer, {}).eval(), torch.tensor([tokenizer.encode(text)[:497]])
     with torch.no_grad():
         alone = F.cross_entropy(model.lm(tokens[:, :-1].view(4, 124)).logits.flatten(0, 1), tokens[0, 1:])

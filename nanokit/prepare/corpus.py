@@ -251,7 +251,7 @@ def load_questions(sources: dict[str, Any], tokenizer: Any, args: Args, size: in
     data: dict[str, Data] = {}
     for split, kept in records.items():
         if split != "train":
-            files = itertools.groupby(kept, lambda record: by_file and getattr(record, "file", ""))
+            files = itertools.groupby(kept, lambda record: getattr(record, "file", "") if by_file else "")
             kept = [one for _, group in files for one in first_of(split, list(group), args.eval_examples)]
         lengths = [sum(map(len, record)) for record in kept]
         if args.sliding_window and max(lengths) > min(args.curriculum) * size:

@@ -1,7 +1,7 @@
 """Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
 
 python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
-python docs/plot.py recall out/qa1 out/qa4 out/qa5
+python docs/plot.py recall out/qa1 out/qa2 out/qa4 out/qa5
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/example out/update maths.jsonl code.jsonl chat.jsonl
 """

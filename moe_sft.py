@@ -1,60 +1,45 @@
-"""A dense LM becomes a mixture of adapter experts, fine-tuned on instructions over a 4-bit base (QLoRA).
+"""A dense LM becomes a mixture of adapter experts, fine-tuned on instructions over a frozen base (QLoRA).
 
 No feed-forward block is copied. Each gains E small adapters and a router: the router reads the block's input and picks
 k of them, and they read the block's output and add to it. The adapters start at zero, so training begins at the dense
-model. The base stays frozen in NF4, with LoRA on its projections. Wu, Zheng, He and Yu, arXiv 2401.02731 (Camelidae).
+model. The base has LoRA on its projections, and a large one is kept in 4 bits. Wu, Zheng, He and Yu, arXiv 2401.02731.
 
     torchrun moe_sft.py                                    # demo: SmolLM2-135M learns four small skills
-    torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B --data chats.jsonl --out out/qwen
+    torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B-Instruct --data chats.jsonl --out out/qwen
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
+    torchrun moe_sft.py --experts_from out/maths out/translate --data other_requests.jsonl --out out/all
 """
 
 from __future__ import annotations
 
+import datetime
 import functools
-import importlib.util
+import hashlib
 import inspect
 import itertools
 import json
 import math
+import os
+import re
 import runpy
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 
-if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
-    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
-
-
 import common
-from common import Args, UserError, say, warn
-from nanokit import flags, granite, released, speed
-from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import export_dtype, for_serving, make_portable, mend_adapter, write_readme
-from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.hooks import around
-from nanokit.models import (
-    advice_on,
-    check_vocabulary,
-    frozen,
-    keep_head_precise,
-    keep_lora_inputs,
-    pretrained_tokenizer,
-)
-from nanokit.origin import origin, trains
-from nanokit.paths import place
-from nanokit.prepare.chats import read_questions, says_something
-from nanokit.prepare.instructions import Data, load_data
-from nanokit.prepare.templates import REFERENCE_TEMPLATE, Example, Template
-from nanokit.run import Run
-from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
+import readers
+from common import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE, Args, UserError, say
+from readers import Files, Row
 
 # ---- The method. B examples packed into one row of N tokens, width d, E experts of width r, k chosen, vocabulary V.
 
@@ -93,12 +78,9 @@ class Experts(nn.Module):
         if self.choices is not None:
             self.choices.append((logits, chosen))
 
-        mix = self.dense
-        if self.can_group(h):  # the same sum, faster
-            mix = self.grouped
         dropped = self.dropout(self.reads(x, h))
         weights = (self.scale * gates).to(self.up.dtype)
-        added = mix(dropped, weights, chosen)  # (N, d)
+        added = self.mix(dropped, weights, chosen)  # (N, d)
         return h + added.to(h.dtype)
 
     def reads(self, x: Tensor, h: Tensor) -> Tensor:
@@ -107,8 +89,8 @@ class Experts(nn.Module):
     def activation(self, inner: Tensor) -> Tensor:
         return F.gelu(inner)
 
-    def dense(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """The definition: all experts as one wide adapter, with a gate of zero on those that weren't chosen."""
+    def mix(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
+        """All experts as one wide adapter, with a gate of zero on those that weren't chosen. Nothing is sorted."""
         E = len(self.up)
         down = self.down.flatten(0, 1)  # (E r, d)
         up = self.up.flatten(0, 1)  # (E r, d)
@@ -120,27 +102,7 @@ class Experts(nn.Module):
         gated = by_expert * all_gates[..., None]
         return gated.flatten(1) @ up  # (N, d)
 
-    # The rest of this class is a speed trick and two hooks. It stands here because exports get a copy of the class.
-
-    def can_group(self, h: Tensor) -> bool:
-        """On most GPUs, `grouped_mm` makes the host wait."""
-        _, r, d = self.up.shape
-        aligned = r % 8 == 0 and d % 8 == 0
-        return aligned and h.is_cpu and not torch.compiler.is_compiling()
-
-    def grouped(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """The same sum in k / E of the work, on tokens sorted by expert."""
-        experts, order = chosen.flatten().sort(stable=True)  # (N k,)
-        all_experts = torch.arange(len(self.up))
-        ends = torch.searchsorted(experts, all_experts, right=True, out_int32=True)  # (E,)
-        tokens = order // self.k
-        inputs = h.to(self.up.dtype).index_select(0, tokens)  # (N k, d)
-        weights = gates.flatten().index_select(0, order)  # (N k,)
-        inner = F.grouped_mm(inputs, self.down.mT, offs=ends)  # (N k, r)
-        gated = self.activation(inner) * weights[:, None]
-        outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
-        total = outer.new_zeros(h.shape)
-        return total.index_add_(0, tokens, outer)
+    # Two hooks join it to a stock layer. They stand here because exports get a copy of this class.
 
     carried = threading.local()  # x, where it goes from one hook to another. A server has several threads
 
@@ -183,6 +145,7 @@ class SwiGLUExperts(Experts):
 
 class Batch(NamedTuple):
     lengths: list[int]  # of the B examples, on the host
+    skill: int  # that they are all of: see `Joined`
     tokens: Tensor  # (1, N)
     positions: Tensor  # (1, N), from 0 again in each example
     members: Tensor  # (B, N), 1 where a token belongs to an example
@@ -191,46 +154,51 @@ class Batch(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """The loop minimises entropy + balance_coef x balance. Both are summed over the scored tokens."""
+    """The loop minimises prediction + balance_coef x balance. Both are summed over the scored tokens."""
 
-    entropy: Tensor
+    prediction: Tensor
     balance: Tensor
     counts: Tensor  # (layers, E), of the routing choices
 
 
 class MoE(nn.Module):
-    """The base is frozen, in 4 bits by default. LoRA, the routers and the adapters learn."""
+    """The base is frozen. LoRA, the routers and the adapters learn."""
 
-    def __init__(self, lm: Any, args: Args) -> None:
+    def __init__(self, lm: Any, args: Args, stock: set[nn.Parameter]) -> None:
         super().__init__()
         self.lm = lm  # with LoRA, and with the experts hooked onto its layers
         self.args = args
-        self.experts = lm.get_base_model().experts
-        self.attention = "packed"  # how a row's examples are kept from seeing each other: see `run_packed`
+        self.stock = stock  # the weights that --model brings back, which no checkpoint needs
+        self.experts = lm.experts
+        self.packs = False  # examples share a pass, and still don't see each other: see `choose_fast_paths`
+        self.has_plain_head = False  # the logits are the head's output and no more
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
         with collecting(self.experts) as choices:
-            hidden = self.hidden_states(batch)  # (N, d)
-        hidden = hidden.index_select(0, batch.scored)
-        entropy = self.cross_entropy(hidden, batch.targets)
-
-        balance = torch.zeros_like(entropy)  # plain QLoRA has none
-        counts = entropy.new_zeros(0, 0)
+            prediction = self.prediction_loss(batch)
+        balance = torch.zeros_like(prediction)  # plain QLoRA has none
+        counts = prediction.new_zeros(0, 0)
         if self.experts:
             logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
             balance, counts = balance_loss(logits, chosen, batch, shares)
-        return Losses(entropy, balance, counts)
+        return Losses(prediction, balance, counts)
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        lm = self.lm.get_base_model()
-        return run_packed(lm if self.attention == "stock" else lm.base_model, batch, self.attention)
+    def prediction_loss(self, batch: Batch) -> Tensor:
+        """The summed cross-entropy."""
+        if self.has_plain_head:
+            return chunked_cross_entropy(self, batch)  # the same, without ever holding all of the logits
+        return F.cross_entropy(self.logits(batch), batch.targets, reduction="sum")
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return hidden.float() if self.attention == "stock" else head_logits(self.lm, hidden)
+    def logits(self, batch: Batch) -> Tensor:
+        """(scored, V)"""
+        return self.run(self.lm, batch).index_select(0, batch.scored).float()
 
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, chunk_logits: int = 2**24) -> Tensor:
-        """The plain summed loss, without ever holding all (N, V) logits."""
-        return chunked_loss(self, hidden, targets, chunk_logits)
+    def run(self, module: nn.Module, batch: Batch) -> Tensor:
+        """A stock module's output at the N tokens. Positions that start again tell it where each example begins."""
+        if self.packs:
+            return module(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False)[0][0]
+        examples = batch.tokens.split(batch.lengths, dim=1)
+        return torch.cat([module(input_ids=tokens, use_cache=False)[0][0] for tokens in examples])
 
 
 def balance_loss(
@@ -275,68 +243,62 @@ def balance_loss(
 # ---- Training
 
 
-@entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = Run(args, __file__)
+    run = common.Run(args, build_parser(), __file__, argv)
     scaler = common.precision(args, device)
-    template = Template(pretrained_tokenizer(args.model, args, cache_dir=args.cache_dir), args.template)
-    if template.tokenizer.chat_template and "template" not in origin(args).given:
-        warn("using the paper's ### Human form, though the tokenizer has its own: see --template chat")
-    data = {} if args.generate or args.export else load_data(args, template)
-    model = build_model(args, device, dequantise=bool(args.export))
-    check_vocabulary(template.tokenizer, model.lm, used=[*template.prompts(["a"])[0], *template.stops])
-    run.restore(model)
+    template = build_template(args, run.extra)
+    config = build_config(args)
+    if not (args.generate or args.export):
+        data, about = (load_skills if args.experts_from else load_data)(args, template, config)
+        run.check_data(about)
+    model = build_model(args, config, device, dequantise=bool(args.export))
+    common.check_vocabulary(template.tokenizer, model.lm)
+    run.restore(model, template.tokenizer)
     if args.generate:
-        generate_file(model, template, args)
-        return {}
+        return generate_file(model, template, args)
     if args.export:
-        export_merged(model, template, run)
-        return {}
+        return export(model, template, run)
     if args.eval_only:
-        return run.report(final_results(model, template, data, {}))
+        return run.report(final_results(model, template, data))
 
-    if args.expert == "swiglu" and not any(name.endswith("x_size") for name in run.saved.get("model", {})):
-        measure_sizes(model, data["train"][:4])
+    if not run.resuming:
+        start_model(model, template, data, is_fresh=not run.saved)
     if args.steps < 0:
-        args.steps = math.ceil(args.epochs * len(data["train"]) / global_batch(args))
+        args.steps = math.ceil(args.epochs * len(data["train"]) / common.global_batch(args))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(weights, args)
     shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
-    run.start(model, optimizer, scaler, data["train"].about["fingerprint"], also=dict(shares=shares))
-    check_end_token(model, template)
-    if run.step == 0:
-        show_answers(model, template, data["val"], "before")
-    elif OPTIMIZERS[args.optim]:
+    run.start(optimizer, scaler, shares=shares)
+    if OPTIMIZERS[args.optim]:
         repage(optimizer)
-    speed.use_faster_dropout(model)
-    if args.compile:
-        speed.compile_layers(model)
-    ddp = common.data_parallel(model)
+    settle_recompute(model, data["train"])
+    ddp = common.data_parallel(model, args)
 
     batches = fetch(data["train"], args, run.step + 1, device)
     for step in run.steps():
-        lr = learning_rate(args, step)
+        lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
-        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
+        scored = common.total(sum(len(batch.targets) for batch in batches))
         loss = torch.zeros((), device=device)
         balance = torch.zeros((), device=device)
         objective = torch.zeros((), device=device)
         counts = torch.zeros_like(shares)
         for micro, batch in enumerate(batches):
-            seed_dropout(args, step, micro)
+            common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
                     losses = ddp(batch, shares if args.balance == "update" else None)
-                    part = (losses.entropy + args.balance_coef * losses.balance) / scored
+                    part = (losses.prediction + args.balance_coef * losses.balance) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += losses.entropy.detach() / scored
+            loss += losses.prediction.detach() / scored
             balance += losses.balance.detach() / scored
             objective += part.detach()
             counts += losses.counts
@@ -353,27 +315,37 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
+        if run.skips == common.MAX_SKIPS:
+            raise run.diverged()
         if run.due(args.log_every):
-            totals = common.total(objective.item(), balance.item())
-            run.log_training(loss, lr, grad_norm, objective=totals[0], balance=totals[1], **load_summary(counts))
+            terms = dict(objective=common.total(objective), balance=common.total(balance))
+            run.log_training(loss, lr, grad_norm, **terms, **describe_routing(counts))
         if run.due(args.eval_every):
-            run.log_validation(*validate(model, data))
-        stop = interrupted()
-        if run.save_due() or stop:
+            metrics = evaluate(model, data["val"], "val")
+            run.log(**metrics)
+            if not math.isfinite(metrics["val_loss"]):
+                raise run.diverged()
+            if run.is_best(-metrics["val_loss"]):
+                run.save_best()
+        stop = common.interrupted()
+        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
             run.save()
         if stop:
-            return run.stopped()
+            say(f"stopped and saved at step {step}; the same command resumes")
+            return {}
+        if run.out_of_patience:
+            break
 
     run.restore_best()
-    results = run.report(final_results(model, template, data, run.best_metrics))
-    export(model, template.tokenizer, run)
+    results = run.report(final_results(model, template, data))
+    export(model, template, run)
     return results
 
 
 def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    beta2 = args.adam_beta2
-    if beta2 is None:
-        beta2 = 0.99 if "lion" in args.optim else 0.999
+    if not weights:
+        raise UserError("--lora_r 0 and --num_experts 0 leave nothing to train")
+    beta2 = args.adam_beta2 or (0.99 if "lion" in args.optim else 0.999)
     settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, beta2), weight_decay=args.weight_decay)
     name = OPTIMIZERS[args.optim]
     if not name:
@@ -395,27 +367,38 @@ def repage(optimizer: Any) -> None:
                 state[name] = value.to(weight.device)
 
 
+# ---- Batches
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray
+    scored: np.ndarray  # true on the tokens to be predicted
+    skill: int = 0  # see `Joined`
+
+
 def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
     """This rank's micro-batches for an update."""
-    count = global_batch(args)
-    examples = [data[i] for i in order(len(data), args.seed, (step - 1) * count, count)]
-    most = args.pass_tokens
-    if most is None and device.type == "cpu":  # where longer passes gain little
-        most = 512
-    parts = []
-    for micro_batch in chunks(examples, args.batch_size):
-        parts += passes(micro_batch, most or math.inf)
+    count = common.global_batch(args)
+    examples = [data[i] for i in common.order(len(data), args.seed, (step - 1) * count, count)]
+    parts = [part for micro in common.chunks(examples, args.batch_size) for part in passes(micro, args, device)]
     return [collate(part, device) for part in common.share(parts)]
 
 
-def passes(examples: Sequence[Example], most: float) -> list[list[Example]]:
-    """A micro-batch in parts of at most so many tokens, or of one example. Only one part's activations are held."""
+def pass_tokens(args: Args, device: torch.device) -> float:
+    """Attention over a packed row costs the square of its length, and only one pass's activations are held."""
+    if args.pass_tokens is None:
+        return 512 if device.type == "cpu" else 4096
+    return args.pass_tokens or math.inf
+
+
+def passes(examples: Sequence[Example], args: Args, device: torch.device) -> list[list[Example]]:
+    """A micro-batch in parts of one skill, and of at most --pass_tokens tokens or one example."""
     parts: list[list[Example]] = []
     room = 0.0
-    for example in examples:
-        if len(example.tokens) > room:
+    for example in sorted(examples, key=lambda example: example.skill):
+        if len(example.tokens) > room or example.skill != parts[-1][-1].skill:
             parts.append([])
-            room = most
+            room = pass_tokens(args, device)
         parts[-1].append(example)
         room -= len(example.tokens)
     return parts
@@ -430,11 +413,661 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     positions = np.concatenate([np.arange(n) for n in lengths])
     members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
     arrays = tokens[None], positions[None], members, scored, targets[scored]
-    return Batch(lengths, *(to_device(array, device) for array in arrays))
+    return Batch(lengths, examples[0].skill, *(common.to_device(array, device) for array in arrays))
 
 
-# ---- Collecting the routing, and speed tricks
+# ---- Skills that were trained apart, joined. After Sukhbaatar et al., arXiv 2403.07816
 
+SAMPLE = 256  # examples of each skill, that the routers learn from
+SHARED = ["model", "template", "bits", "adapter_dim"]  # the flags that all skills must have alike
+
+
+class Joined(MoE):
+    """--experts_from: a frozen expert for each skill, and an empty one for other requests. Only the routers learn."""
+
+    def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
+        if not self.training or batch.skill < self.args.num_experts - 1:
+            return super().forward(batch, shares)
+        # On other requests the model must stay as the base is. Their own answers would teach it something new.
+        with torch.no_grad(), as_base(self):
+            wanted = self.logits(batch).log_softmax(-1)
+        with collecting(self.experts) as choices:
+            said = self.logits(batch).log_softmax(-1)
+        divergence = F.kl_div(said, wanted, reduction="sum", log_target=True)
+        return Losses(divergence, *balance_loss(*stack_choices(choices), batch, shares))
+
+
+def read_skills(args: Args) -> list[common.Saved]:
+    """Their checkpoints, if they can be joined."""
+    skills = [common.read_checkpoint(run) for run in args.experts_from]
+    for run, skill in zip(args.experts_from, skills, strict=True):
+        flags = skill["args"]
+        if [flags.get(name) for name in ("expert", "num_experts", "lora_r")] != ["swiglu", 1, 0]:
+            raise UserError(f"{run} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
+        for name in [name for name in SHARED if flags[name] != skills[0]["args"][name]]:
+            raise UserError(
+                f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: skills must be alike in it"
+            )
+        if skill["notes"].get("base") != skills[0]["notes"].get("base"):
+            raise UserError(f"{run} was trained on other base weights than {args.experts_from[0]}: train it anew")
+        for path in filter(common.is_gone, [flags["data"], flags["val_data"]]):
+            raise UserError(f"the data of {run} is gone, and the routers need a sample of it: put {path} back")
+    return skills
+
+
+def skill_names(args: Args) -> list[str]:
+    return [*(Path(run).name for run in args.experts_from), "other"]
+
+
+def load_skills(args: Args, template: Template, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As many training examples of each skill as of --data, and the validation examples of all."""
+    data: dict[str, list[Example]] = dict(train=[], val=[])
+    fingerprints = []
+    for i, skill in enumerate([*read_skills(args), None]):
+        flags = {name: skill["args"][name] for name in ("data", "val_data", "seed", "max_length")} if skill else {}
+        own, about = load_data(Args(**vars(args) | flags), template, config)
+        if skill and about.get("hold_out") != skill["notes"]["hold_out"]:
+            raise UserError(f"{flags['data']} has changed since {args.experts_from[i]} was trained: put it back")
+        if "train" in own:
+            picks = common.order(len(own["train"]), args.seed, 0, SAMPLE)
+            data["train"] += [own["train"][pick]._replace(skill=i) for pick in picks]
+        data["val"] += [example._replace(skill=i) for example in own["val"]]
+        fingerprints.append(about["examples"])
+    return data, about | dict(examples=common.digest(fingerprints))
+
+
+@torch.no_grad()
+def join_experts(model: MoE, examples: list[Example], tokenizer: Any) -> None:
+    """Each skill's constants fold into its weights. Each router starts as a ridge regression from x to the skill."""
+    skills = read_skills(model.args)
+    if skills[0]["notes"]["base"] != common.describe_base(model.args, tokenizer)["base"]:
+        raise UserError(
+            f"the weights of {model.args.model} changed after the skills were trained: put the old ones back"
+        )
+    for layer, experts in enumerate(model.experts):
+        for e, skill in enumerate(skills):
+            down, up, x_size, h_size = (
+                skill["model"][f"lm.experts.{layer}.{n}"] for n in ("down", "up", "x_size", "h_size")
+            )
+            experts.down[e] = down[0] / x_size
+            experts.up[e] = up[0] * h_size * skill["args"]["moe_scaling"]
+
+    E, d = model.experts[0].router.weight.shape
+    device = model.lm.device
+    squares = torch.zeros(len(model.experts), d, d, device=device)
+    sums = torch.zeros(len(model.experts), E, d, device=device)
+
+    def note(layer: int, e: int, x: Tensor, h: Tensor) -> None:
+        with torch.autocast(device.type, enabled=False):
+            squares[layer] += x.float().T @ x.float() / len(x)  # each example weighs the same, however long it is
+            sums[layer, e] += x.float().mean(0)
+
+    for e in common.progress(range(E), "fitting the routers"):
+        with as_expert(model, e), ExitStack() as hooks, common.autocast(model.args, device):
+            for layer, experts in enumerate(model.experts):
+                hooks.enter_context(common.hooked(experts, before=functools.partial(note, layer, e)))
+            for example in examples[e * SAMPLE :][:32]:
+                model.run(backbone(model.lm), collate([example], device))
+    for experts, square, wanted in zip(model.experts, squares, sums, strict=True):
+        ridge = 0.01 * square.diag().mean() * torch.eye(d, device=device)
+        experts.router.weight.copy_(8 * torch.linalg.solve(square + ridge, wanted.T).T)
+
+
+@contextmanager
+def as_expert(model: MoE, e: int) -> Iterator[None]:
+    """The gates add up to 1, so with all experts alike the model is that specialist."""
+    weights = [weight for experts in model.experts for weight in (experts.down, experts.up)]
+    own = [weight.data for weight in weights]
+    for weight in weights:
+        weight.data = weight.data[[e] * len(weight)]
+    yield
+    for weight, data in zip(weights, own, strict=True):
+        weight.data = data
+
+
+def evaluate_skills(model: MoE, examples: list[Example]) -> dict[str, float]:
+    """Each skill's loss beside its specialist's, and that of the other requests beside the base's."""
+    results = dict(val_loss=0.0)
+    scored = sum(example.scored[1:].sum() for example in examples)
+    for e, name in enumerate(skill_names(model.args)):
+        own = [example for example in examples if example.skill == e]
+        joined = results[f"val_{name}_loss"] = evaluate(model, own, "val")["val_loss"]
+        results["val_loss"] += joined * float(sum(example.scored[1:].sum() for example in own) / scored)
+        with as_expert(model, e):
+            alone = evaluate(model, own, "val")["val_loss"]
+        results[f"val_{name}_loss_{'base' if name == 'other' else 'alone'}"] = alone
+    return results
+
+
+# ---- From a record of any usual shape to a chat
+
+REASONING_FIELDS = ["reasoning_content", "reasoning", "thinking"]
+ROLES = dict(human="user", gpt="assistant", model="assistant", bot="assistant", function_call="assistant")
+ROLES |= dict(observation="tool", function="tool", developer="system")
+KNOWN_ROLES = ["system", "user", "assistant", "tool", "ipython", "corpus"]  # the last is plain text, scored whole
+LEARN_MARKS = "weight train training loss loss_mask step_loss_mask kto_tag".split()  # 0 or false: not to be learned
+PROMPTS = ("instruction", "prompt", "question", "input")
+ANSWERS = ("output", "response", "completion", "answer")
+COLUMNS = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
+DEMO_SKILLS = [
+    lambda a, b: (f"Shout: {a}", f"{a.upper()}!"),
+    lambda a, b: (f"Swap: {a} {b}", f"{b} {a}"),
+    lambda a, b: (f"As JSON: {a} {b}", f'["{a}", "{b}"]'),
+    lambda a, b: (f"Tag: {a} {b}", f"#{a} #{b}"),
+]
+WORDS = "red dog sun map tree fish book rain star milk road bird door king moon ship cold gold hand wind".split()
+
+
+def demo_splits() -> dict[str, Any]:
+    """The validation prompts start with words that no training prompt has."""
+    pairs = [skill(a, b) for a, b in itertools.permutations(WORDS[4:], 2) for skill in DEMO_SKILLS]
+    unseen = [DEMO_SKILLS[(i + i // 4) % 4](WORDS[i % 4], WORDS[4 + i]) for i in range(16)]
+    splits = dict(train=pairs, val=unseen)
+    return {split: [dict(prompt=p, completion=c) for p, c in rows] for split, rows in splits.items()}
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+    reasoning: str = ""
+    calls: Any = None  # tool calls, as the record has them
+    reply_to: dict[str, str] | None = None  # the id and name of the call that a tool's result answers
+    learn: bool = True
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: Any = None  # a list, or its JSON
+
+
+def joined(row: Row, *names: str) -> str:
+    """Those of these fields that the row has."""
+    texts = [row.text(name) for name in names if name in row]
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def is_to_learn(row: Row) -> bool:
+    if str(dict(row).get("label")).lower() == "false" or str(row.get("mask")).lower() == "true":  # 0 may be a class
+        return False
+    return all(str(row.get(name)).lower() not in ("0", "0.0", "false") for name in LEARN_MARKS)
+
+
+def read_message(message: Row) -> Message:
+    """One turn of OpenAI's or ShareGPT's shape."""
+    role = message.text("role", "from").strip().lower()
+    calls = message.get("tool_calls") or None
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = "".join(Row(part, message.where).text("text") for part in content)
+    if calls:
+        message.setdefault("content", "")
+    text = message.text("content", "value")
+    if role == "function_call":  # ShareGPT writes the call in place of the text
+        calls = text
+        text = ""
+    reasoning = joined(message, *[name for name in REASONING_FIELDS if name in message][:1])
+    reply_to = {name: message.text(name) for name in ("tool_call_id", "name") if name in message}
+    return Message(ROLES.get(role, role), text, reasoning, calls, reply_to, is_to_learn(message))
+
+
+def read_list(row: Row, name: str) -> list[Message]:
+    with common.blame(f"{row.where}: {name!r} should be a list of turns"):
+        items = json.loads(row[name]) if isinstance(row[name], str) else row[name]  # as in a CSV cell
+        items = [Row(item, row.where) for item in items]
+    messages = []
+    for item in items:
+        if "output" in item:  # the reference's shape
+            messages.append(Message("user", item.text("input")))
+            messages.append(Message("assistant", item.text("output"), learn=is_to_learn(item)))
+        else:
+            messages.append(read_message(item))
+    return messages
+
+
+def read_field(row: Row, name: str, role: str) -> list[Message]:
+    """A field that may hold a text, a turn or a list of turns."""
+    if isinstance(row[name], list):
+        return read_list(row, name)
+    if isinstance(row[name], dict):
+        return [read_message(Row(row[name], row.where))]
+    return [Message(role, row.text(name))]
+
+
+def read_instruction(row: Row) -> list[Message]:
+    """The prompt of Alpaca's shape and its like, after any earlier exchanges."""
+    name = next((name for name in PROMPTS if name in row), PROMPTS[0])
+    row.text(name)  # it must be there, even if blank
+    messages = []
+    with common.blame(f"{row.where}: 'history' should be a list of [prompt, response]"):
+        history = row.get("history") or []
+        for prompt, response in json.loads(history) if isinstance(history, str) else history:
+            messages += [Message("user", prompt.strip()), Message("assistant", response.strip())]
+    parts = dict.fromkeys([name, "question", "input", "context"])
+    return [*messages, Message("user", joined(row, *parts))]
+
+
+def read_chat(row: Row, answered: bool = True) -> Chat:
+    """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer."""
+    if joined(row, "corpus"):
+        return Chat([Message("corpus", row.text("corpus"))])
+    system = joined(row, "system", "system_prompt")
+    conversation = next((name for name in ("messages", "conversations", "conversation") if name in row), None)
+    if isinstance(row.get("chosen"), str) and not (conversation or row.keys() & {*PROMPTS}):
+        advice = "put the question in 'prompt' and only the answer in 'chosen', or make it a list of turns"
+        raise UserError(f"{row.where}: 'chosen' is a whole transcript in one text, with no prompt: {advice}")
+    if conversation:
+        system = system or joined(row, "instruction")
+        messages = read_list(row, conversation)
+    elif any(isinstance(row.get(name), list) for name in ("prompt", "completion", "chosen")):
+        messages = read_field(row, "prompt", "user") if "prompt" in row or "chosen" not in row else []
+        if "completion" in row or answered and "chosen" not in row:
+            messages = as_context(messages) + read_field(row, "completion", "assistant")
+    elif "text" in row and not row.keys() & {*PROMPTS, *ANSWERS}:
+        return Chat([Message("corpus", row.text("text"))])
+    else:
+        messages = read_instruction(row)
+        if answered and "chosen" not in row:
+            reasoning = joined(row, *[name for name in REASONING_FIELDS if name in row][:1])
+            messages = as_context(messages) if "completion" in row else messages
+            messages.append(Message("assistant", row.text(*ANSWERS), reasoning))
+    if "chosen" in row:  # a preference pair teaches its chosen answer, which may repeat the conversation before it
+        chosen = read_field(row, "chosen", "assistant")
+        is_whole = chosen and chosen[0].role in ("system", "user")
+        messages = as_context(chosen[:-1]) + chosen[-1:] if is_whole else as_context(messages) + chosen
+    if system:
+        messages.insert(0, Message("system", system))
+    if not is_to_learn(row):
+        messages = as_context(messages)
+    tools = row.get("tools")
+    return Chat(messages, None if tools in ([], "[]", "") else tools)
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """Answers within a prompt are not learned, as in TRL."""
+    return [message._replace(learn=False) for message in messages]
+
+
+def as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def tools_as_text(chat: Chat) -> Chat:
+    if not chat.tools:
+        return chat
+    listed = f"Tools: {as_json(chat.tools)}"
+    first, *rest = chat.messages
+    if first.role == "system":
+        return Chat([first._replace(text=f"{first.text}\n\n{listed}".strip()), *rest])
+    return Chat([Message("system", listed), first, *rest])
+
+
+def reason_to_drop(chat: Chat) -> str | None:
+    unknown = [message.role for message in chat.messages if message.role not in KNOWN_ROLES]
+    answers = [message for message in chat.messages if message.role in ("assistant", "corpus")]
+    learned = [answer for answer in answers if answer.learn]
+    if unknown:
+        return f"with the unknown role {unknown[0]!r}"
+    if answers and not learned:
+        return "marked as not to be learned"
+    if not any(map(says_something, learned)):
+        return "with no answer, or a blank one"
+    return None
+
+
+def says_something(message: Message) -> bool:
+    return bool(message.text.strip() or message.calls)
+
+
+# ---- From a chat to its tokens, and which of them are scored
+
+# Noncharacters, which Unicode keeps for a program's own use. An answer stands between OPEN and CLOSE, and a BREAK
+# inside a user's "</s>" keeps it from being read as one token.
+OPEN = "\ufdd0"
+CLOSE = "\ufdd1"
+BREAK = "\ufdd2"
+CALL_ID = "call00000"  # where a record has none. Mistral's templates want nine characters
+REFERENCE_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}"
+    "{{ '### ' + ('Human' if m.role == 'user' else m.role | title) + ':\\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+# Small chats that find out what a template can write.
+ASK = Message("user", "q1q")
+REPLY = Message("assistant", "q2q")
+CALL = Message("assistant", "", calls=[dict(name="q3q", arguments=dict(q4q=1))])
+RESULT = Message("tool", "q5q")
+TOOL = dict(name="q3q", description="q6q", parameters=dict(type="object", properties={}, required=[]))
+
+
+class Style(NamedTuple):
+    """How a template wants its messages. What it has no form for is written into their text."""
+
+    parts: bool = False  # content is a list of typed parts
+    reasoning: bool = False  # in a field of its own
+    arguments: str = ""  # of a tool call: "dict" or "string", and empty if it has no form for calls
+    results: bool = False  # it has the role "tool"
+    tools: bool = False  # it lists the tools
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """The reasoning, from its field or from <think> tags, and the answer."""
+    inline = re.match(r"\s*<think>(.*?)</think>\s*(.*)", message.text, re.S)
+    if inline and not message.reasoning:
+        return inline[1].strip(), inline[2]
+    return message.reasoning, message.text
+
+
+def as_functions(items: Any) -> list[dict[str, Any]]:
+    """Tools or calls in the form that templates take, however the record wraps them."""
+    items = json.loads(items) if isinstance(items, str) else items
+    items = items if isinstance(items, list) else [items]
+    return [dict(type="function") | (item if "function" in item else dict(function=item)) for item in items]
+
+
+def has_words(text: str, rendered: str) -> bool:
+    """Templates may trim and escape a text, so look for its longest word."""
+    return max(re.findall(r"\w+", text), key=len, default="") in rendered
+
+
+class Template:
+    """Writes a chat as text with the answers between OPEN and CLOSE, and tokenises the pieces between the marks.
+
+    An answer is what the template adds to its own generation prompt. With turns q1 a1 q2 a2 it is asked four times:
+
+        q1 <generate>             q1 a1           so a1 is the difference, up to the end token
+        q1 a1 q2 <generate>       q1 a1 q2 a2     and likewise a2
+
+    If it writes a1 otherwise once a later turn follows, as when it drops old reasoning, the two are separate examples.
+    """
+
+    def __init__(self, tokenizer: Any, source: str, today: str) -> None:
+        """`source` is the template's Jinja text. Some print the date, which must not change while a run lasts."""
+        if tokenizer.eos_token is None:
+            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end token, so answers couldn't end")
+        self.tokenizer = tokenizer
+        self.source = source
+        self.today = today
+        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.special = "|".join(map(re.escape, sorted(added | {*tokenizer.all_special_tokens}, key=len, reverse=True)))
+        with common.blame(f"can't use the chat template of {tokenizer.name_or_path}"):
+            self.style = self.find_style()
+            self.trailer = self.find_trailer()
+            self.end = self.last_token(REPLY)
+            self.stops = [self.end, tokenizer.eos_token_id]
+            if self.style.arguments and self.last_token(CALL) not in self.stops:
+                self.stops.append(self.last_token(CALL))
+
+    def find_style(self) -> Style:
+        def writes(words: str, messages: list[Message], listed: Any = None, **style: Any) -> bool:
+            with suppress(Exception):  # a template may raise anything at a shape that it doesn't know
+                text = self.apply(Chat(messages, listed), Style(**style), thinking=style.get("reasoning"))
+                return all(word in text for word in words.split()) and "\\" + '"q4q' not in text
+            return False
+
+        found: dict[str, Any] = dict(parts=not writes("q1q q2q", [ASK, REPLY]))
+        found["reasoning"] = writes("q7q", [ASK, REPLY._replace(reasoning="q7q")], **found, reasoning=True)
+        found["tools"] = writes("q6q", [ASK, REPLY], [TOOL], **found, tools=True)
+        for form in ("dict", "string"):
+            if "arguments" not in found and writes("q3q q4q", [ASK, CALL], [TOOL], **found, arguments=form):
+                found["arguments"] = form
+        found["results"] = writes("q5q", [ASK, CALL, RESULT, REPLY], **found, results=True)
+        return Style(**found)
+
+    def find_trailer(self) -> str:
+        """What the template writes after any last turn's end token, which the model never has to write."""
+        backwards = [self.apply(Chat(messages), self.style)[::-1] for messages in ([ASK], [ASK, REPLY])]
+        ending = os.path.commonprefix(backwards)[::-1]
+        return "".join(re.split(self.special, ending, maxsplit=1)[1:])
+
+    def last_token(self, answer: Message) -> int:
+        (example,) = self.encode(self.write(Chat([ASK, answer])))
+        return int(example.tokens[-1])
+
+    def escape(self, value: Any) -> Any:
+        """Users' text stays text, at any depth."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = re.sub("[\ufdd0-\ufdd2]", "\ufffd", value)
+        return re.sub(self.special, lambda match: match[0][0] + BREAK + match[0][1:], text)
+
+    def styled(self, message: Message, style: Style) -> dict[str, Any]:
+        """A message as the template takes it."""
+        fields: dict[str, Any] = dict(role=message.role)
+        reasoning, text = split_reasoning(message) if message.role == "assistant" else ("", message.text)
+        if reasoning and style.reasoning:
+            fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
+        elif message.reasoning:
+            text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+        else:
+            text = message.text
+        if message.calls and style.arguments:
+            fields["tool_calls"] = [styled_call(call, style) for call in as_functions(message.calls)]
+        elif message.calls:
+            text += as_json(message.calls)
+        if message.role in ("tool", "ipython"):
+            fields |= dict(tool_call_id=CALL_ID) | (message.reply_to or {}) if style.results else dict(role="user")
+        fields["content"] = [dict(type="text", text=text)] if style.parts else text
+        return self.escape(fields)
+
+    def apply(self, chat: Chat, style: Style, generate: bool = False, thinking: bool | None = None) -> str:
+        """The template's own rendering."""
+        options: dict[str, Any] = dict(chat_template=self.source, tokenize=False, add_generation_prompt=generate)
+        options["strftime_now"] = datetime.date.fromisoformat(self.today).strftime
+        if thinking is not None:
+            options |= dict(enable_thinking=thinking, thinking=thinking)
+        if chat.tools and style.tools:
+            options["tools"] = self.escape(as_functions(chat.tools))
+        else:
+            chat = tools_as_text(chat)
+        return self.tokenizer.apply_chat_template([self.styled(message, style) for message in chat.messages], **options)
+
+    def exchange(self, chat: Chat) -> tuple[str, str]:
+        """The generation prompt for the last message of a chat, and what the model must write after it."""
+        *earlier, last = chat.messages
+        before = chat._replace(messages=earlier)
+        reasoning, text = split_reasoning(last)
+        for thinking in (None, bool(reasoning)):  # the template's default, or the mode that this answer is in
+            prompt = self.apply(before, self.style, True, thinking)
+            whole = self.apply(chat, self.style, False, thinking)
+            if whole.startswith(prompt) and has_words(self.escape(reasoning), whole[len(prompt) :]):
+                answer = whole[len(prompt) :]
+                break
+        else:
+            prompt, answer = self.exchange_with_prefill(chat, reasoning)
+        called = [call["function"]["name"] for call in as_functions(last.calls or [])] if self.style.arguments else []
+        if not all(has_words(self.escape(part), answer) for part in [text, reasoning, *called]):
+            raise ValueError("it loses a part of an answer")
+        if earlier[-1].role == "user" and not has_words(self.escape(earlier[-1].text), prompt):
+            raise ValueError("it loses a user's turn")
+        answer = answer.removesuffix(self.trailer)
+        ended = re.fullmatch(rf"(.*(?:{self.special}))\s*", answer, re.S)
+        return prompt, ended[1] if ended else answer + self.tokenizer.eos_token
+
+    def exchange_with_prefill(self, chat: Chat, reasoning: str) -> tuple[str, str]:
+        """Some generation prompts begin the answer, as with <think>, in a way that no finished turn shows."""
+        earlier = chat.messages[:-1]
+        prompt = self.apply(chat._replace(messages=earlier), self.style, generate=True)
+        dummy = self.apply(chat._replace(messages=[*earlier, REPLY]), self.style)
+        heading = dummy[: dummy.rindex(REPLY.text)]
+        whole = self.apply(chat, self.style)
+        if not whole.startswith(heading):
+            raise ValueError("its finished turns don't go on from its generation prompt")
+        answer = whole[len(heading) :]
+        if prompt.rstrip().endswith("<think>"):
+            answer = f"{self.escape(reasoning)}\n</think>\n\n{answer.split('</think>')[-1].lstrip()}"
+        return prompt, answer
+
+    def write(self, chat: Chat, most: float = math.inf) -> list[str]:
+        """A marked text for each example that a chat gives. Turns that start past `most` characters are left out."""
+        if chat.messages[0].role == "corpus":
+            text = self.escape(chat.messages[0].text)
+            return [f"{self.tokenizer.bos_token or ''}{OPEN}{text}{self.tokenizer.eos_token}{CLOSE}"]
+        texts: list[str] = []
+        written = ""  # the last text, without its marks
+        for i, message in enumerate(chat.messages):
+            if i and message.role == "assistant" and message.learn and says_something(message):
+                prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
+                if not texts or not prompt.startswith(written):
+                    texts.append("")
+                    written = ""
+                texts[-1] += prompt[len(written) :] + OPEN + answer + CLOSE
+                written = prompt + answer
+                if len(written) > most:
+                    break
+        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
+
+    def encode(self, texts: list[str]) -> list[Example]:
+        """What follows the last answer is left out. No special token is added, so there is never a second BOS."""
+        examples = []
+        for text in texts:
+            parts = re.split(f"[{OPEN}{CLOSE}]", text)[:-1]  # context, answer, context, answer...
+            pieces = [(piece, i % 2 == 1) for i, part in enumerate(parts) for piece in part.split(BREAK)]
+            rows = self.tokenizer([piece for piece, _ in pieces], add_special_tokens=False, verbose=False)["input_ids"]
+            scored = np.repeat([is_answer for _, is_answer in pieces], [*map(len, rows)])
+            examples.append(Example(np.array([*itertools.chain(*rows)], np.int32), scored))
+        return examples
+
+    def prompts(self, chats: list[Chat]) -> list[np.ndarray]:
+        """The tokens from which the next assistant turn is generated."""
+        texts = [self.apply(chat, self.style, generate=True).removesuffix(" ") + OPEN for chat in chats]
+        return [example.tokens for example in self.encode(texts)]
+
+
+def styled_call(call: dict[str, Any], style: Style) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):  # as OpenAI's API gives them
+        arguments = json.loads(arguments)
+    function = call["function"] | dict(arguments=arguments if style.arguments == "dict" else as_json(arguments))
+    return dict(id=CALL_ID) | call | dict(function=function)
+
+
+def build_template(args: Args, extra: dict[str, Any]) -> Template:
+    """`extra` is kept in checkpoints, so a run keeps its template whatever becomes of the base's."""
+    tokenizer = common.load_tokenizer(args.model, args, cache_dir=args.cache_dir)
+    args.template = args.template or ("chat" if tokenizer.chat_template else "reference")
+    if args.template == "chat" and not tokenizer.chat_template:
+        raise UserError(f"the tokenizer of {args.model} has no chat template: leave out --template")
+    if extra.get("template", [None])[0] != args.template:
+        source = tokenizer.get_chat_template() if args.template == "chat" else REFERENCE_TEMPLATE
+        extra["template"] = [args.template, source, common.gather([str(datetime.date.today())])[0]]
+    return Template(tokenizer, *extra["template"][1:])
+
+
+# ---- From files to examples
+
+
+def input_keys(sources: dict[str, Any]) -> dict[str, list[str]]:
+    """A chat is known by the shortest whole input, in any split, that it starts with, so its prefixes stay with it."""
+    prefixes: dict[str, list[list[str]]] = {split: [] for split in sources}
+    for split, source in sources.items():
+        for row in common.progress(readers.read_rows(source, COLUMNS), "reading"):
+            messages = read_chat(row).messages
+            ends = [i for i, message in enumerate(messages) if message.role == "assistant"] or [len(messages)]
+            prefixes[split].append([common.digest([message.text for message in messages[:end]]) for end in ends])
+    whole = {keys[-1] for chats in prefixes.values() for keys in chats}
+    return {split: [next(key for key in keys if key in whole) for keys in chats] for split, chats in prefixes.items()}
+
+
+def record_examples(row: Row, template: Template, limit: int, counts: Counter[str]) -> Iterator[Example]:
+    """Each ends at its last scored token within the limit. `counts` gains what became of the record."""
+    chat = read_chat(row)
+    if reason := reason_to_drop(chat):
+        counts[f"dropped {reason}"] += 1
+        return
+    short = functools.partial(readers.clip, tokens=limit)
+    messages = [m._replace(text=short(m.text), reasoning=short(m.reasoning)) for m in chat.messages]
+    readers.warn_of_special_text(template.tokenizer, [message.text for message in messages])
+    with common.blame(f"{row.where}: the chat template refuses this record"):
+        texts = template.write(chat._replace(messages=messages), most=64 * limit)
+    counts["dropped with nothing before the answer"] += not texts
+    counts["gave several examples, since the template rewrites earlier turns"] += len(texts) > 1
+    counts["with answers that are only context"] += any(m.role == "assistant" and not m.learn for m in messages)
+    for tokens, scored, _ in template.encode(texts):
+        places = np.flatnonzero(scored[1:limit])
+        counts["answer tokens"] += int(scored[1:].sum())
+        counts["answer tokens cut"] += int(scored[limit:].sum())
+        counts["kept" if len(places) else "dropped with no answer within --max_length"] += 1
+        if len(places):
+            counts["truncated"] += len(tokens) > limit
+            yield Example(tokens[: places[-1] + 2], scored[: places[-1] + 2])
+
+
+def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, np.ndarray]]:
+    """A scored token is stored below zero."""
+    template = Template(tokenizer, args.template, args.today)
+    places = readers.divide(input_keys(sources), about, args.seed)
+
+    def placed(split: str) -> Iterator[Row]:
+        if split in sources and split != "train":
+            return readers.read_rows(sources[split], COLUMNS)
+        rows = readers.read_rows(sources["train"], COLUMNS)
+        return (row for row, place in zip(rows, places, strict=True) if place == split)
+
+    sha = hashlib.sha256()
+    for split in [split for split in readers.SPLITS if split in sources or split in places]:
+        rows = placed(split) if split == "train" else readers.first_of(split, list(placed(split)), args.eval_examples)
+        counts = Counter(kept=0)
+        for row in readers.naming_columns(split, rows):
+            for tokens, scored, _ in record_examples(row, template, args.max_length, counts):
+                sha.update(b"" if split == "test" else tokens.tobytes() + scored.tobytes())
+                yield split, np.where(scored, ~tokens, tokens)
+        summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "kept")
+        if not counts["kept"]:
+            raise UserError(f"no {split} example is left: {summary}")
+        say(f"{split}: {summary}")
+        about.setdefault("share_cut", counts["answer tokens cut"] / counts["answer tokens"])
+    about["examples"] = sha.hexdigest()[:16]
+
+
+class Examples(Sequence[Example]):
+    def __init__(self, rows: readers.Stored) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, i: Any) -> Any:
+        signed = self.rows[i]
+        return Example(np.where(signed < 0, ~signed, signed), signed < 0)
+
+
+def load_data(args: Args, template: Template, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The splits, and their fingerprints."""
+    is_chosen = args.max_length is not None
+    limit = getattr(config, "max_position_embeddings", math.inf)
+    args.max_length = args.max_length or min(2048, limit)
+    if args.max_length > limit:
+        raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
+    sources = readers.find_splits(args) if args.data else demo_splits()
+    under_out = Args(**vars(args) | dict(cache_dir=None))  # this script's is for models, and may be a node's own
+    more = dict(template=template.source, today=template.today)
+    stored, about = readers.cached(
+        tokenise, sources, template.tokenizer, under_out, "max_length eval_examples seed", **more
+    )
+    if about["share_cut"] > 0.1 and not is_chosen:
+        problem = (
+            f"{about['share_cut']:.0%} of the answers' tokens lie past {args.max_length:,} tokens, and would be cut"
+        )
+        raise UserError(f"{problem}: raise --max_length, or accept that with --max_length {args.max_length}")
+    data = {split: Examples(rows) if split == "train" else list(Examples(rows)) for split, rows in stored.items()}
+
+    shortest = min(itertools.islice(next(iter(data.values())), 20), key=lambda example: len(example.tokens))
+    parts = map(template.tokenizer.decode, np.split(shortest.tokens, 1 + np.flatnonzero(np.diff(shortest.scored))))
+    marked = "".join(f"⟦{text}⟧" if i % 2 != shortest.scored[0] else text for i, text in enumerate(parts))
+    say(f"an example, with its scored part in ⟦ ⟧:\n{marked}")
+    return data, about
+
+
+# ---- Building the model, and speed tricks
+
+LARGE = 3e9  # weights in the layers, from which a base is kept in 4 bits. Rounding costs a small one too much
+# Where multimodal checkpoints keep the weights of their language model.
+TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
 Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
 
 
@@ -457,162 +1090,37 @@ def stack_choices(choices: Choices) -> tuple[Tensor, Tensor]:
     return logits.unflatten(0, (len(choices), -1)), chosen.unflatten(0, (len(choices), -1))
 
 
-def head_logits(lm: Any, hidden: Tensor) -> Tensor:
-    """The head in fp32, with what Cohere, Granite and Gemma do after it. `enable_packing` catches any other."""
-    scale = getattr(lm.config, "logit_scale", None) or 1
-    scale /= getattr(lm.config, "logits_scaling", 1)
+def backbone(lm: Any) -> nn.Module:
+    """The stock model less its head."""
+    return lm.get_base_model().base_model if hasattr(lm, "peft_config") else lm.base_model
+
+
+def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
+    hidden = model.run(backbone(model.lm), batch).index_select(0, batch.scored).float()  # (scored, d)
+    head = model.lm.get_output_embeddings()
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=256)
     with torch.autocast(hidden.device.type, enabled=False):
-        logits = lm.get_output_embeddings()(hidden.float() * scale)
-    cap = getattr(lm.config, "final_logit_softcapping", None)
-    return cap * (logits / cap).tanh() if cap else logits
-
-
-def chunked_loss(model: MoE, hidden: Tensor, targets: Tensor, chunk_logits: int) -> Tensor:
-    """A frozen head lets each chunk of logits give its gradient at once, and be freed."""
-    if model.lm.get_output_embeddings().weight.requires_grad:
-        return F.cross_entropy(model.logits(hidden), targets, reduction="sum")
-    rows = max(chunk_logits // model.lm.config.vocab_size, 256)
-    loss = hidden.new_zeros((), dtype=torch.float32)
-    grads: list[Tensor] = []
-    for chunk, wanted in zip(hidden.detach().float().split(rows), targets.split(rows), strict=True):
-        chunk.requires_grad_(hidden.requires_grad)
-        with torch.autocast(hidden.device.type, enabled=False):  # the backward pass too: it has no loss scale yet
-            part = F.cross_entropy(model.logits(chunk), wanted, reduction="sum")
-            if hidden.requires_grad:
-                grads += torch.autograd.grad(part, chunk)
-        loss = loss + part.detach()
-    if not grads:
-        return loss
-    # The added term is zero, and its gradient is the one just taken.
-    return loss + ((hidden - hidden.detach()) * torch.cat(grads)).sum()
-
-
-def run_packed(backbone: Any, batch: Batch, attention: str) -> Tensor:
-    """The (N, d) final hidden states. `enable_packing` chooses the attention:
-
-    packed   one pass over the row, whose attention loops over the examples
-    varlen   the same, with one CUDA kernel in place of that loop
-    apart    a pass for each example, where other layers than attention mix positions too
-    stock    the same through the whole model, whose head we can't copy. It gives (N, V) logits in place of states
-    """
-    if attention in ("apart", "stock"):
-        examples = batch.tokens.split(batch.lengths, dim=1)
-        return torch.cat([backbone(tokens, use_cache=False)[0][0] for tokens in examples])
-    no_mask = batch.members.new_zeros(1, 1, 1, 1)  # any 4-D mask keeps transformers from building an (N, N) one
-    packed = dict(attention_mask=no_mask, position_ids=batch.positions, lengths=batch.lengths, use_cache=False)
-    if attention == "varlen":
-        packed["bounds"] = to_device(np.cumsum([0, *batch.lengths], dtype=np.int32), batch.tokens.device)
-    return backbone(batch.tokens, **packed).last_hidden_state[0]
-
-
-def packed_attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, lengths: list[int] | None = None, **options: Any
-) -> tuple[Tensor, None]:
-    """Each example of a packed row attends to itself alone, at its own cost. q is (1, heads, N, width)."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend
-
-    if lengths is None:  # generation
-        return attend(module, q, k, v, mask, **options)
-    bounds = options.pop("bounds", None)
-    window = options.get("sliding_window") or math.inf
-    if bounds is not None and max(lengths) <= window and not options.get("dropout"):
-        return flash_attention(q, k, v, bounds, max(lengths), options.get("scaling")), None
-    outputs = []
-    for n, *example in zip(lengths, q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True):
-        band = None
-        if n > window:
-            band = q.new_ones(1, 1, n, n, dtype=torch.bool).tril().triu(1 - int(window))
-        outputs.append(attend(module, *example, band, **options)[0])
-    return torch.cat(outputs, dim=1), None
-
-
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float | None) -> Tensor:
-    """All examples in one kernel, on Ampere and later in half precision."""
-    from torch.nn.attention import varlen
-
-    q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))  # (N, heads, width)
-    causal: dict[str, Any] = dict(scale=scale, window_size=(-1, 0), enable_gqa=True)
-    out: Any = varlen.varlen_attn(q, k, v, bounds, bounds, longest, longest, **causal)
-    return out[None]
-
-
-def probe(model: MoE) -> tuple[Tensor, Tensor]:
-    """The logits of two packed examples, and the gradient of the second's with respect to both's embeddings."""
-    rows = np.arange(10, 26).reshape(2, 8)
-    batch = collate([Example(row, row > 0) for row in rows], model.lm.device)
-    embedded: list[Tensor] = []
-
-    def track(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with torch.enable_grad(), model.lm.get_input_embeddings().register_forward_hook(track):
-        with common.autocast(model.args, model.lm.device):
-            logits = model.logits(model.hidden_states(batch))  # (14, V)
-        second = logits[7:].log_softmax(-1)[:, 10].sum()
-        gradients = torch.autograd.grad(second, embedded, materialize_grads=True)
-    return logits.detach(), torch.cat(gradients, dim=1)[0].float()
+        return F.linear_cross_entropy(
+            hidden, head.weight, batch.targets, linear_bias=head.bias, reduction="sum", options=options
+        )
 
 
 @torch.no_grad()
-def enable_packing(model: MoE) -> None:
-    """Choose the fastest way that proves, on this very model, to give the stock logits."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+def choose_fast_paths(model: MoE) -> None:
+    """Each is taken only if it gives this very model's result."""
 
-    AttentionInterface.register("packed", packed_attention)
-    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
-    args = model.args
-    lm = model.lm
-    own = lm.config._attn_implementation
-    rows = torch.arange(10, 26, device=lm.device).view(2, 8)[:, :-1]  # as many tokens at once as `probe` has
-    with common.blame(f"can't train {args.model}, a {type(lm.get_base_model()).__name__}"):
-        with common.autocast(args, lm.device):
-            together = lm(rows, use_cache=False).logits
-            apart = torch.cat([lm(row[None], use_cache=False).logits for row in rows])
+    def probe(first: int) -> Batch:
+        rows = np.arange(first, first + 4), np.arange(20, 24)
+        return collate([Example(row, row > 0) for row in rows], model.lm.device)
 
-    model.attention = "packed"
-    with speed.Proof("packing examples into one row", args) as proof:
-        lm.set_attn_implementation("packed")
-        logits, gradient = probe(model)
-        if gradient[:7].any():  # exactly zero in any precision, if examples are independent
-            raise ValueError("they leak into each other")
-        proof.check(logits, together)
-    if proof.holds:
-        if args.dtype != "fp32" and lm.device.type == "cuda":
-            try_varlen(model, logits, gradient)
-        return
-
-    lm.set_attn_implementation(own)
-    model.attention = "apart"
-    with speed.Proof("running the head on scored tokens only", args) as proof:
-        proof.check(probe(model)[0], apart)
-    if not proof.holds:
-        model.attention = "stock"
-
-
-def try_varlen(model: MoE, logits: Tensor, gradient: Tensor) -> None:
-    """Keep the one-kernel attention only if this card has it, and it is attention.
-
-    The kernel is compared alone. Through many layers in half precision, its rounding would pass for an error.
-    """
-    model.attention = "varlen"
-    with speed.Proof("the variable-length attention kernel", model.args) as proof:
-        numbers = torch.arange(3 * 2 * 14 * 64, device=logits.device).square().sin()
-        q, k, v = numbers.view(3, 1, 2, 14, 64).to(common.DTYPES[model.args.dtype])
-        bounds = torch.tensor([0, 7, 14], dtype=torch.int32, device=logits.device)
-        in_a_loop, _ = packed_attention(nn.Identity(), q, k, v, None, [7, 7], scaling=0.3)
-        proof.check(flash_attention(q, k, v, bounds, 7, 0.3), in_a_loop)
-        new_logits, new_gradient = probe(model)
-        if new_gradient[:7].any() or not speed.is_near(new_logits, logits, 0.5):
-            raise ValueError("the model doesn't run on it as on the plain one")
-    if not proof.holds:
-        model.attention = "packed"
-
-
-# ---- Building the model
-
-# Where multimodal checkpoints keep the weights of their language model.
-TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
+    model.packs = True
+    with common.blame(f"can't train {model.args.model}"), common.autocast(model.args, model.lm.device):
+        one, other = (model.logits(probe(first)) for first in (10, 30))
+        hidden = model.run(backbone(model.lm), probe(10))
+        model.has_plain_head = torch.equal(one, model.lm.get_output_embeddings()(hidden))  # Gemma, for one, caps them
+    model.packs = torch.equal(one[3:], other[3:])  # the second example must not feel the first
+    if not model.packs:
+        say("this model would let packed examples see each other, so they run one at a time")
 
 
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
@@ -630,108 +1138,123 @@ def attach_experts(lm: Any, args: Args) -> None:
         experts.attach(layer)
 
 
-@torch.no_grad()
-def measure_sizes(model: MoE, examples: Sequence[Example]) -> None:
-    """For SwiGLU experts that have none yet. The median token's, since a few tokens have huge states."""
-
-    def measure(experts: Any, forward: Any, x: Tensor, h: Tensor) -> Tensor:
-        for size, states in ((experts.x_size, x), (experts.h_size, h)):
-            size.copy_(states.float().square().mean(1).sqrt().median())
-        return h
-
-    with ExitStack() as hooks, common.autocast(model.args, model.lm.device):
-        for experts in model.experts:
-            hooks.enter_context(around(experts, functools.partial(measure, experts)))
-        model.eval().hidden_states(collate(examples, model.lm.device))
-
-
-def load_base(args: Args, device: torch.device) -> Any:
-    import transformers
-
-    options: dict[str, Any] = dict(device_map={"": device}, cache_dir=args.cache_dir)
-    if args.bits:
-        compute = common.DTYPES[args.dtype]
-        nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute)
-        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    is_export = Path(args.model, MODELING_FILE).exists()
-    if is_export:  # we take its stock part, and attach the experts ourselves
-        settings = json.loads(Path(args.model, "config.json").read_text())
+def build_config(args: Args) -> Any:
+    if Path(
+        args.model, MODELING_FILE
+    ).exists():  # of an export we take the stock part, and attach the experts ourselves
+        settings = json.loads(Path(args.model, "config.json").read_text(encoding="utf-8"))
         del settings["auto_map"]
-        settings |= settings.pop("adapter_experts")["stock"]
-        options["config"] = transformers.AutoConfig.for_model(**settings)
-    else:
-        with common.blame(f"can't load --model {args.model} {advice_on(args.model)}"):
-            found = dict(cache_dir=args.cache_dir, trust_remote_code=args.trust_remote_code)
-            config = transformers.AutoConfig.from_pretrained(args.model, **found)
-        if vars(args).get("expert") == "swiglu":
-            granite.check_family(config.get_text_config(), args.model)
-        if config.get_text_config() is not config:
-            say(f"{args.model} is a multimodal {config.model_type}: only its language model is trained and exported")
-            text = config.get_text_config()
-            text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
-            options |= dict(config=text, key_mapping=TEXT_KEYS)
+        stock = settings.pop("adapter_experts")["stock"]
+        return transformers.AutoConfig.for_model(**settings | stock)
+    whole = common.from_pretrained(transformers.AutoConfig, args.model, args, cache_dir=args.cache_dir)
+    config = whole.get_text_config()
+    if config is not whole:
+        say(f"{args.model} is a multimodal {whole.model_type}: only its language model is trained and exported")
+        config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
+    is_plain = not getattr(config, "sliding_window", None) and not getattr(config, "mlp_bias", False)
+    if args.expert == "swiglu" and not (config.model_type in AS_GRANITE and is_plain and config.hidden_act == "silu"):
+        needs = f"a {', '.join(AS_GRANITE)} with SiLU, no sliding window and no feed-forward bias"
+        raise UserError(f"--expert swiglu needs {needs}, and {args.model} is a {config.model_type}: leave the flag out")
+    return config
+
+
+def is_multimodal(args: Args) -> bool:
+    return "text_config" in transformers.PreTrainedConfig.get_config_dict(args.model, cache_dir=args.cache_dir)[0]
+
+
+def load_base(args: Args, config: Any, device: torch.device) -> Any:
+    options: dict[str, Any] = dict(config=config, device_map={"": device}, cache_dir=args.cache_dir)
+    if args.bits is None:
+        args.bits = 4 if 12 * config.num_hidden_layers * config.hidden_size**2 > LARGE else 0
+    if args.bits:
+        nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        compute = dict(bnb_4bit_compute_dtype=common.DTYPES[args.dtype])
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4, **compute)
+    if is_multimodal(args):
+        options["key_mapping"] = TEXT_KEYS
     with ExitStack() as restore:
-        if is_export:  # transformers would report the experts as left out
+        if Path(args.model, MODELING_FILE).exists():  # transformers would report the experts as left out
             restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
-        base = frozen(transformers.AutoModelForCausalLM, args.model, args, **options)
-    if "key_mapping" in options:
-        base.was_multimodal = True
+        base = common.load_model(transformers.AutoModelForCausalLM, args, frozen=True, **options)
     for module in base.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # that kernel repacks the weights and has no gradient
-    return base
+    return base.requires_grad_(False)
 
 
-def build_model(args: Args, device: torch.device, dequantise: bool = False) -> MoE:
-    import peft
-
-    base = load_base(args, device)
+def build_model(args: Args, config: Any, device: torch.device, dequantise: bool = False) -> MoE:
+    base = load_base(args, config, device)
     name = type(base).__name__
-    limit = getattr(base.config, "max_position_embeddings", math.inf)
-    if args.max_length > limit:
-        raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
-    adds_residual = base.config.model_type == "bloom"  # inside its block, whose output is then no h
+    adds_residual = config.model_type == "bloom"  # inside its block, whose output is then no h
     if args.num_experts and (adds_residual or not feed_forward_layers(base)):
         raise UserError(f"can't attach experts to {args.model}: {name} has no plain dense mlp, or fc1 and fc2")
     if args.bits and dequantise:
-        base = base.dequantize(torch.float32)
+        base = base.dequantize(torch.float32).requires_grad_(False)
+    stock = set(base.parameters())
+    common.keep_head_precise(base)
 
-    # LoRA first: its targets would catch the routers, and it freezes all that isn't its own.
-    lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
-    with common.blame(f"can't put LoRA on {args.model}, a {name}"):
-        lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-    keep_lora_inputs(lm)
+    lm = base
+    if args.lora_r:  # first: its targets would catch the routers, and it freezes all that isn't its own
+        import peft
+
+        lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
+        with common.blame(f"can't put LoRA on {args.model}, a {name}"):
+            lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        for layer in lm.modules():
+            if hasattr(layer, "lora_A"):
+                layer.cast_input_dtype_enabled = False  # peft would keep an fp32 copy, which autocast then casts back
     attach_experts(base, args)
-    base.experts.to(device)
-    speed.settle_recompute(base, args.batch_size * args.max_length, args)
-    model = MoE(lm, args).eval()
-    if not vars(args).get("export"):
-        keep_head_precise(base)
-        enable_packing(model)
+    for experts in base.experts.to(device):
+        experts.down.requires_grad = experts.up.requires_grad = not args.experts_from
+    model = (Joined if args.experts_from else MoE)(lm, args, stock).eval()
+    if not args.export:
+        choose_fast_paths(model)
     return model
 
 
+def settle_recompute(model: MoE, data: Any) -> None:
+    """By the tokens of the largest pass."""
+    args = model.args
+    longest = data.rows.lengths.max() if isinstance(data, Examples) else max(len(example.tokens) for example in data)
+    tokens = min(args.batch_size * longest, max(pass_tokens(args, model.lm.device), longest))
+    common.settle_recompute(model.lm, int(tokens), args)
+
+
 @torch.no_grad()
-def check_end_token(model: MoE, template: Template) -> None:
-    """Tokens that a base model never met keep like rows in its head, and a frozen head can't tell those apart."""
+def start_model(model: MoE, template: Template, data: dict[str, Any], is_fresh: bool) -> None:
+    """What a run does once, before its first update."""
+    # Tokens that a base model never met keep like rows in its head, and a frozen head can't tell those apart.
     head = model.lm.get_output_embeddings().weight  # (V, d)
     distances = torch.cat([(rows - head[template.end]).norm(dim=1) for rows in head.split(4096)])
-    nearest = distances.kthvalue(2).values  # after itself
-    if nearest < 0.05 * distances.median():
-        token = template.tokenizer.decode([template.end])
-        advice = "use the instruction-tuned model, or --template reference"
-        warn(f"{model.args.model} seems never to have learned {token}, so answers may not stop: {advice}")
+    if distances.kthvalue(2).values < 0.05 * distances.median():  # the nearest after itself
+        problem = f"{model.args.model} has never learned {template.tokenizer.decode([template.end])}"
+        raise UserError(
+            f"{problem}, so answers wouldn't stop: use its instruction-tuned model, or --template reference"
+        )
+
+    def measure(experts: Any, x: Tensor, h: Tensor) -> None:
+        for size, states in ((experts.x_size, x), (experts.h_size, h)):
+            size.copy_(states.float().square().mean(1).sqrt().median())  # the median, since a few tokens are huge
+
+    if model.args.experts_from and is_fresh:
+        join_experts(model, data["train"], template.tokenizer)
+    elif model.args.expert == "swiglu" and not model.experts[0].up.any():
+        with ExitStack() as hooks, common.autocast(model.args, model.lm.device):
+            for experts in model.experts:
+                hooks.enter_context(common.hooked(experts, before=functools.partial(measure, experts)))
+            model.run(backbone(model.lm), collate([*itertools.islice(data["train"], 4)], model.lm.device))
+    show_answers(model, template, data["val"], "before")
 
 
 # ---- Evaluation and generation
 
 
-def load_summary(counts: Tensor, prefix: str = "") -> dict[str, Any]:
+def describe_routing(counts: Tensor, prefix: str = "") -> dict[str, Any]:
     """Each layer's shares of the routing choices, and the extremes as multiples of an even share."""
     if not counts.numel():
         return {}
-    totals = np.reshape(common.total(*counts.flatten().tolist()), counts.shape)
+    totals = common.summed(counts.double().cpu()).numpy()
     shares = totals / totals.sum(1, keepdims=True)
     summary = dict(min_load=shares.min().item() * shares.shape[1], max_load=shares.max().item() * shares.shape[1])
     return {prefix + name: value for name, value in (summary | dict(expert_load=shares.round(4).tolist())).items()}
@@ -741,34 +1264,50 @@ def load_summary(counts: Tensor, prefix: str = "") -> dict[str, Any]:
 def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
     args = model.args
     device = model.lm.device
-    size = model.args.eval_batch_size or model.args.batch_size
     loss = torch.zeros((), dtype=torch.float64, device=device)
     counts = loss.new_zeros(len(model.experts), args.num_experts)
+    micro_batches = common.chunks(data, args.eval_batch_size or args.batch_size)
+    parts = [part for micro_batch in micro_batches for part in passes(micro_batch, args, device)]
     model.eval()
-    for examples in progress(common.share(chunks(data, size)), "evaluating"):
+    for examples in common.progress(common.share(parts), "evaluating"):
         with common.autocast(args, device):
             losses = model(collate(examples, device))
-        loss += losses.entropy
+        loss += losses.prediction
         counts += losses.counts
     scored = sum(int(example.scored[1:].sum()) for example in data)
-    return {f"{split}_loss": common.total(loss.item())[0] / scored} | load_summary(counts, f"{split}_")
+    return {f"{split}_loss": common.total(loss) / scored} | describe_routing(counts, f"{split}_")
 
 
-def validate(model: MoE, data: Data) -> tuple[dict[str, Any], float]:
-    metrics = evaluate(model, data["val"], "val")
-    return metrics, -metrics["val_loss"]
+@contextmanager
+def as_base(model: MoE) -> Iterator[None]:
+    """Without LoRA and the experts."""
+    for experts in model.experts:
+        experts.scale = 0.0
+    with model.lm.disable_adapter() if model.args.lora_r else nullcontext():
+        yield
+    for experts in model.experts:
+        experts.scale = model.args.moe_scaling
 
 
-def final_results(model: MoE, template: Template, data: Data, known: dict[str, Any]) -> dict[str, float]:
-    """`known` is the validation of these same weights, if it has been done."""
-    results = known or (evaluate(model, data["val"], "val") if "val" in data else {})
-    results = results | (evaluate(model, data["test"], "test") if "test" in data else {})
-    show_answers(model, template, data.get("val", []), "after" if not model.args.eval_only else "answers")
-    load = results.get("val_expert_load")
-    if load:
-        extremes = f"{results['val_min_load']:.2f} to {results['val_max_load']:.2f} of an even share"
-        say(f"experts' load: {extremes}; in the last layer " + " ".join(f"{share:.0%}" for share in load[-1]))
+def final_results(model: MoE, template: Template, data: dict[str, Any]) -> dict[str, float]:
+    if model.args.experts_from:
+        return evaluate_skills(model, data["val"])
+    results: dict[str, Any] = {}
+    for split in [split for split in ("val", "test") if split in data]:
+        results |= evaluate(model, data[split], split)
+        with as_base(model):
+            results[f"{split}_loss_untrained"] = evaluate(model, data[split], split)[f"{split}_loss"]
+    show_answers(model, template, data.get("val", []), "after")
     return {name: value for name, value in results.items() if not isinstance(value, list)}
+
+
+def set_decoding(lm: Any, template: Template, args: Args) -> None:
+    """In place of the base's own settings, so that an export decodes as the run did."""
+    settings = dict(max_new_tokens=args.max_new_tokens, eos_token_id=template.stops, pad_token_id=template.end)
+    if args.temperature:
+        settings |= dict(do_sample=True, temperature=args.temperature, top_p=args.top_p, top_k=0)
+    stock = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
+    lm.generation_config = stock.generation_config = transformers.GenerationConfig(**settings, use_cache=True)
 
 
 @torch.no_grad()
@@ -776,50 +1315,58 @@ def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[
     """An answer to each prompt, in order, on every rank."""
     args = model.args
     lm = model.eval().lm
-    tokenizer = template.tokenizer
+    set_decoding(lm, template, args)
     size = args.eval_batch_size or max(args.batch_size, 8)
     stops = template.stops
     by_length = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    options = dict(max_new_tokens=args.max_new_tokens, eos_token_id=stops, pad_token_id=stops[0], use_cache=True)
-    sampling = dict(do_sample=True, temperature=args.temperature, top_p=args.top_p, top_k=0)
-    options |= sampling if args.temperature else dict(do_sample=False)
     done: list[tuple[int, str]] = []
-    for rows in progress(common.share(chunks(by_length, size)), "generating"):
-        backwards = pad([prompts[i][::-1] for i in rows], stops[0])
-        tokens, mask = (to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
+    for rows in common.progress(common.share(common.chunks(by_length, size)), "generating"):
+        backwards = common.pad([prompts[i][::-1] for i in rows], stops[0])
+        tokens, mask = (common.to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
-            out = lm.generate(input_ids=tokens, attention_mask=mask.long(), **options)[:, tokens.shape[1] :]
+            out = lm.generate(input_ids=tokens, attention_mask=mask.long())[:, tokens.shape[1] :]
         answers = [list(itertools.takewhile(lambda token: token not in stops, row)) for row in out.tolist()]
-        done += zip(rows, map(tokenizer.decode, answers), strict=True)
+        done += zip(rows, map(template.tokenizer.decode, answers), strict=True)
     return [answer.removeprefix(" ") for _, answer in sorted(common.gather(done))]
 
 
 def show_answers(model: MoE, template: Template, data: list[Example], title: str) -> None:
-    prompts = [tokens[: max(scored.argmax(), 1)] for tokens, scored in data[: model.args.show_examples]]
+    prompts = [tokens[: max(scored.argmax(), 1)] for tokens, scored, _ in data[: model.args.show_examples]]
     for prompt, answer in zip(prompts, generate(model, template, prompts), strict=True):
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
 
 
-def generate_file(model: MoE, template: Template, args: Args) -> None:
-    chats = read_questions(Path(args.generate))
+def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float]:
+    """Answers lines of text, or records without their last answers."""
+    source = Files([Path(args.generate)])
+    has_records = readers.holds_rows(source)
+    chats = [] if has_records else [Chat([Message("user", line)]) for line in readers.read_lines(source[0])]
+    for row in readers.read_rows(source, COLUMNS) if has_records else []:
+        messages, tools = read_chat(row, answered=False)
+        messages = [message._replace(role="user") if message.role == "corpus" else message for message in messages]
+        if messages and messages[-1].role == "assistant":
+            messages.pop()
+        if not messages:
+            raise UserError(f"{row.where}: the record has no turn to answer")
+        chats.append(Chat(messages, tools))
     room = getattr(model.lm.config, "max_position_embeddings", 2**31) - args.max_new_tokens
     if room < 1:
         raise UserError(f"--max_new_tokens {args.max_new_tokens} leaves the model no positions for a prompt: lower it")
     asked = [i for i, chat in enumerate(chats) if any(map(says_something, chat.messages))]
     with common.blame(f"the chat template refuses a record of {args.generate}"):
-        prompts = template.chat_prompts([chats[i] for i in asked])
+        prompts = template.prompts([chats[i] for i in asked])
     cut = sum(len(prompt) > room for prompt in prompts)
     say(f"{args.generate}: kept {len(prompts):,}, truncated {cut:,} at the start")
     answers = dict(zip(asked, generate(model, template, [prompt[-room:] for prompt in prompts]), strict=True))
     if common.rank() == 0:
         for i, chat in enumerate(chats):
             print(json.dumps(dict(prompt=chat.messages[-1].text, response=answers.get(i, "")), ensure_ascii=False))
+    return {}
 
 
 # ---- Loading and export
 
-EXPERTS = "lm.base_model.model.experts"  # their name in a checkpoint
 MODELING_FILE = "modeling_adapter_experts.py"
 MODELING = '''"""A stock language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
 
@@ -846,12 +1393,8 @@ class AdapterExpertsForCausalLM({model}):
         super().__init__(config)
         attach_experts(self, Args(**config.adapter_experts))
 '''
-INPUTS = dict(
-    reference="The start token if there is one, then `### Human:\\n{message}\\n### Assistant:\\n`.",
-    chat="A chat, in the tokenizer's own template.",
-)
 USAGE = """
-import moe_sft  # of nano-methods. peft alone would load only the LoRA part
+import moe_sft  # of nano-methods
 
 model, tokenizer = moe_sft.load(".")
 """
@@ -866,280 +1409,257 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=50)[0]))
 """
 
 
-def read_adapters(folder: str | Path) -> dict[str, Any]:
-    """A run's small `export/`, in the form of a checkpoint."""
-    from safetensors.torch import load_file
-
-    with common.blame(f"{folder} is not a whole export"):
-        saved = json.loads(Path(folder, "moe_config.json").read_text())
-        lora = load_file(Path(folder, "adapter_model.safetensors"))
-        experts = load_file(Path(folder, "experts.safetensors"))
-    common.check_format(saved, folder)
-    lora = {name.replace(".language_model.", "."): tensor for name, tensor in lora.items()}
-    saved["model"] = {"lm." + name.replace(".weight", ".default.weight"): tensor for name, tensor in lora.items()}
-    saved["model"] |= {f"{EXPERTS}.{name}": tensor for name, tensor in experts.items()}
-    return saved
+AS_GRANITE = ["llama", "mistral", "granite", "qwen2"]  # the families whose SwiGLU experts have a stock class
+GRANITE_KEEPS = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
+    max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings attention_bias bos_token_id eos_token_id
+    pad_token_id embedding_multiplier residual_multiplier attention_multiplier logits_scaling""".split()
 
 
-def unwrapped(model: MoE, template: Template, merge: bool) -> Any:
-    """The language model with its experts, set to stop where our answers end."""
-    lm = model.lm.merge_and_unload() if merge else model.lm
+def for_users(model: MoE, template: Template, merge: bool) -> tuple[Any, Any]:
+    """The language model with its experts, and the tokenizer with the template that was trained on."""
+    lm = model.lm.merge_and_unload() if merge and model.args.lora_r else model.lm
     for experts, layer in zip(model.experts, feed_forward_layers(lm), strict=False):  # merging replaces OPT's fc1, fc2
         for hook in experts.hooks:
             hook.remove()
         experts.attach(layer)
-    lm.generation_config.update(eos_token_id=template.stops, pad_token_id=template.end)
-    return lm.eval()
+    set_decoding(lm, template, model.args)
+    tokenizer = common.for_serving(template.tokenizer, causal=True)
+    tokenizer.chat_template = template.source
+    return lm.eval(), tokenizer
 
 
 def load(
-    path: str | Path,
-    device: str | torch.device = "cpu",
-    merge: bool = False,
-    trust_remote_code: bool = False,
-    model: str | Path | None = None,
+    path: str | Path, device: Any = "cpu", merge: bool = False, trust_remote_code: bool = False, model: Any = None
 ) -> tuple[Any, Any]:
     """The model and tokenizer of a run folder (its best weights), a checkpoint or either kind of export.
 
     `merge` folds LoRA into the dequantised base, which is the model that it was trained on. The experts stay apart.
     `model` is where the base model is now, if it has moved.
     """
-    is_adapters = Path(path, "moe_config.json").exists()
-    saved = read_adapters(path) if is_adapters else common.read_checkpoint(path, __file__)
-    here = dict(dtype="fp32", export=None, recompute=False, cache_dir=None, trust_remote_code=trust_remote_code)
-    args = build_parser().reopen(saved, path, model, **here)
-    moe = build_model(args, torch.device(device), dequantise=merge)
-    common.restore(moe, saved)
-    tokenizer = pretrained_tokenizer(str(path) if is_adapters else args.model, args)
-    return unwrapped(moe, Template(tokenizer, args.template), merge), as_trained(tokenizer, args)
+    args, saved = build_parser().reopen(path, model, trust_remote_code)
+    template = build_template(args, saved["extra"])
+    moe = build_model(args, build_config(args), torch.device(device), dequantise=merge)
+    common.restore(moe, template.tokenizer, saved)
+    return for_users(moe, template, merge)
 
 
-def as_trained(tokenizer: Any, args: Args) -> Any:
-    tokenizer = for_serving(tokenizer, causal=True)
-    if args.template == "reference":
-        tokenizer.chat_template = REFERENCE_TEMPLATE
-    return tokenizer
-
-
-def export(model: MoE, tokenizer: Any, run: Run) -> None:
-    """The small export of a finished run: a peft adapter, and the experts beside it."""
-    from safetensors.torch import save_file
-
-    with common.together():
-        if common.rank() == 0:
-            with run.export() as folder:
-                model.lm.save_pretrained(folder, save_embedding_layers=False)
-                mend_adapter(folder, model.lm, has_experts=bool(model.experts))
-                as_trained(tokenizer, model.args).save_pretrained(folder)
-                save_file(model.experts.state_dict(), folder / "experts.safetensors")
-                settings = dict(format=common.FORMAT, args=vars(model.args), notes=origin(model.args).notes)
-                (folder / "moe_config.json").write_text(json.dumps(settings, indent=1))
-                write_readme(run, folder, "LoRA and adapter experts", INPUTS[model.args.template], USAGE, "peft")
-
-
-def export_merged(model: MoE, template: Template, run: Run) -> None:
-    """--export: the base with LoRA merged into it in fp32, and the experts, which transformers loads by itself."""
+def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
+    """--export writes the whole model, which transformers loads by itself. A run's own has only what was trained."""
     args = model.args
-    lm = unwrapped(model, template, merge=True)
+    tensors = run.checkpoint()["model"]
+    lm, tokenizer = for_users(model, template, merge=bool(args.export))
+    inputs = "A chat, as this tokenizer's `apply_chat_template` writes it."
     has_own_code = args.num_experts > 0 and args.expert == "adapter"
-    changed: dict[str, Any] = dict(model="./", bits=0)
-    dtype = export_dtype(args, args.cache_dir)
-    experts = {}
-    with common.together():
-        if common.rank() == 0:
-            with run.export() as folder:
-                if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
-                    granite.write_granite(lm, args, dtype, folder)
-                    changed |= dict(expert="adapter", num_experts=0)
-                else:
-                    is_stock_layout = not args.num_experts and not hasattr(lm, "was_multimodal")
-                    lm.to(dtype).save_pretrained(folder, save_original_format=is_stock_layout)
-                as_trained(template.tokenizer, args).save_pretrained(folder)
-                if has_own_code:
-                    write_modeling_file(lm, args, folder)
-                    experts = {f"experts.{name}": f"{EXPERTS}.{name}" for name in lm.experts.state_dict()}
-                inputs = INPUTS[args.template] + " `apply_chat_template` writes it."
-                usage = STOCK_USAGE.format(remote=has_own_code)
-                write_readme(run, folder, "A fine-tuned language model", inputs, usage)
-                make_portable(run, folder, {}, "lm.", experts, **changed)
+    if common.rank() > 0:
+        return {}
+    with common.exporting(run) as folder:
+        tokenizer.save_pretrained(folder)
+        if not args.export:
+            if not args.num_experts:
+                write_adapter(lm, args, folder)
+            common.write_card(run, folder, "Trained weights for a language model", inputs, USAGE)
+            common.write_run_json(run, folder, tensors, {})
+            return {}
+        changed: dict[str, Any] = dict(model="./", bits=0)
+        if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
+            inputs += f" It runs in {write_granite(lm, args, folder)}."
+            changed |= dict(expert="adapter", num_experts=0, experts_from=None)
+        else:
+            is_stock_layout = not args.num_experts and not is_multimodal(args)
+            lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
+        common.suit_transformers_4(folder)
+        experts = {}  # our names for them
+        if has_own_code:
+            write_modeling_file(lm, run, folder)
+            experts = {name[name.index("experts.") :]: name for name in tensors if ".experts." in name}
+        hub = dict(library_name="transformers", pipeline_tag="text-generation")
+        common.write_card(
+            run, folder, "A fine-tuned language model", inputs, STOCK_USAGE.format(remote=has_own_code), **hub
+        )
+        common.write_run_json(run, folder, {}, changed, in_stock_files=experts)
+    return {}
 
 
-def write_modeling_file(lm: Any, args: Args, folder: Path) -> None:
+def write_adapter(lm: Any, args: Args, folder: Path) -> None:
+    """Plain LoRA is a stock peft adapter. peft's users load a multimodal base whole, where layers have longer names."""
+    lm.save_pretrained(folder, save_embedding_layers=False)
+    if is_multimodal(args):
+        tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+        tensors = {name.replace(".model.model.", ".model.model.language_model.", 1): w for name, w in tensors.items()}
+        safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", dict(format="pt"))
+        with common.editing(folder / "adapter_config.json") as config:  # by their last names, the towers' would match
+            config["target_modules"] = sorted(
+                {name.removeprefix("base_model.model.").split(".lora_")[0] for name in tensors}
+            )
+
+
+@torch.no_grad()
+def write_modeling_file(lm: Any, run: common.Run, folder: Path) -> None:
     """It gets a copy of `Experts`, so a changed router is exported with its change."""
     if not type(lm).__module__.startswith("transformers."):
-        raise UserError(f"--export needs a model that transformers has, and {args.model} brings its own code")
+        raise UserError(f"--export needs a model that transformers has, and {run.args.model} brings its own code")
     parts: list[Any] = [Experts, feed_forward_layers, attach_experts]
     code = "\n\n".join(map(inspect.getsource, parts))
     text = MODELING.format(config=type(lm.config).__name__, model=type(lm).__name__, code=code)
     (folder / MODELING_FILE).write_text(text, encoding="utf-8")
 
-    config = json.loads((folder / "config.json").read_text())
-    settings = {name: vars(args)[name] for name in origin(args).named("model")}
-    stock = {name: config[name] for name in ("model_type", "architectures")}
+    flags = {name: vars(run.args)[name] for name in run.parser.named("model") if name != "model"} | dict(dropout=0.0)
     module = Path(MODELING_FILE).stem
-    config["adapter_experts"] = dict(sorted(settings.items()), dropout=0.0, stock=stock)
-    config["model_type"] = "adapter_experts"
-    config["architectures"] = ["AdapterExpertsForCausalLM"]
-    config["auto_map"] = dict(
-        AutoConfig=f"{module}.AdapterExpertsConfig", AutoModelForCausalLM=f"{module}.AdapterExpertsForCausalLM"
-    )
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    check_modeling_file(folder / MODELING_FILE, Args(**config["adapter_experts"]), lm)
+    with common.editing(folder / "config.json") as config:
+        config["adapter_experts"] = dict(flags, stock={name: config[name] for name in ("model_type", "architectures")})
+        config |= dict(model_type="adapter_experts", architectures=["AdapterExpertsForCausalLM"])
+        classes = dict(AutoConfig="AdapterExpertsConfig", AutoModelForCausalLM="AdapterExpertsForCausalLM")
+        config["auto_map"] = {auto: f"{module}.{name}" for auto, name in classes.items()}
 
-
-@torch.no_grad()
-def check_modeling_file(file: Path, flags: Args, lm: Any) -> None:
-    """A changed `Experts` may use a name or a flag that the copy doesn't have."""
     trained = lm.experts[0].float()
-    d = lm.config.hidden_size
-    x, h = torch.randn(2, 8, d, device=lm.device)
-    advice = "it has only the names in MODELING, and the flags that were added with plain flag(...)"
+    x, h = torch.randn(2, 8, lm.config.hidden_size)
+    advice = "it has only the names in MODELING, and the flags of the section model"
     with common.blame(f"the export's copy of Experts doesn't work ({advice})"):
-        copy = runpy.run_path(str(file))["Experts"](d, flags).to(lm.device).eval()
+        copy = runpy.run_path(str(folder / MODELING_FILE))["Experts"](x.shape[1], Args(**flags)).eval()
         copy.load_state_dict(trained.state_dict())
         torch.testing.assert_close(copy(x, h), trained(x, h))
 
 
+def write_granite(lm: Any, args: Args, folder: Path) -> str:
+    """As Granite's stock mixture of experts, whose shared expert is our dense block. Returns what can run it."""
+    from huggingface_hub import save_torch_state_dict
+
+    dense = lm.config.to_dict()
+    is_hybrid = dense["model_type"] == "qwen2"  # only that class has Qwen2's biases in llama.cpp
+    tensors = {name: w for name, w in lm.state_dict().items() if not name.startswith("experts.")}
+    if dense["tie_word_embeddings"]:
+        del tensors["lm_head.weight"]
+    for i, experts in enumerate(lm.experts):
+        layer = f"model.layers.{i}"
+        gate, up, down = (tensors.pop(f"{layer}.mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
+        tensors[f"{layer}.shared_mlp.input_linear.weight"] = torch.cat([gate, up])
+        tensors[f"{layer}.shared_mlp.output_linear.weight"] = down
+        tensors[f"{layer}.block_sparse_moe.router.layer.weight"] = experts.router.weight  # (E, d)
+        tensors[f"{layer}.block_sparse_moe.input_linear.weight"] = experts.down / experts.x_size  # (E, 2r, d)
+        tensors[f"{layer}.block_sparse_moe.output_linear.weight"] = experts.up.mT * experts.scale * experts.h_size
+        if is_hybrid:
+            tensors[f"{layer}.self_attn.o_proj.bias"] = torch.zeros(dense["hidden_size"])
+    dtype = common.DTYPES[args.dtype]
+    save_torch_state_dict({name: w.detach().to(dtype).contiguous() for name, w in tensors.items()}, folder)
+    lm.generation_config.save_pretrained(folder)
+
+    even_width = dense["hidden_size"] // dense["num_attention_heads"]
+    width = dense.get("head_dim") or even_width
+    config: dict[str, Any] = dict(model_type="granitemoeshared", architectures=["GraniteMoeSharedForCausalLM"])
+    config |= dict(attention_multiplier=width**-0.5, embedding_multiplier=1.0, residual_multiplier=1.0)
+    config |= dict(logits_scaling=1.0, head_dim=width, dtype=str(dtype).removeprefix("torch."))
+    config |= {name: dense[name] for name in GRANITE_KEEPS if dense.get(name) is not None}
+    config |= dict(intermediate_size=args.adapter_dim, shared_intermediate_size=dense["intermediate_size"])
+    config |= dict(num_local_experts=args.num_experts, num_experts_per_tok=args.topk)
+    if is_hybrid:  # it wants sizes for its Mamba layers, though there are none
+        config |= dict(
+            model_type="granitemoehybrid", architectures=["GraniteMoeHybridForCausalLM"], attention_bias=True
+        )
+        config |= dict(position_embedding_type="rope", layer_types=["attention"] * dense["num_hidden_layers"])
+        config |= dict(mamba_n_heads=1, mamba_n_groups=1, mamba_expand=2, mamba_d_state=16, mamba_d_conv=4)
+        config["mamba_d_head"] = 2 * dense["hidden_size"]
+    (folder / "config.json").write_text(json.dumps(config))
+    is_usual = (
+        dense["rope_parameters"]["rope_type"] == "default" and width == even_width and not dense.get("attention_bias")
+    )
+    return "transformers and llama.cpp" if is_usual else "transformers only: servers misread its heads or positions"
+
+
 # ---- Flags
 
-DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, dropout=0.0)
+DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, bits=4)
 DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
+SKILL = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0, where the experts learn alone
+JOIN = dict(steps=30, batch_size=8, lr=3e-3, schedule="linear", warmup=0.0, balance_coef=0.0, eval_examples=24)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
-PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to".split()
-FRACTION = flags.number(float, 0, 0.999)
+
+# The authors' train_moe.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(bits=4, max_length=2048, template="reference", dropout=0.1, balance_coef=0.0, recompute=True, seed=42)
+PAPER |= dict(optim="paged_adamw_32bit", lr=5e-5, schedule="constant", warmup=0.0, max_grad_norm=1.0)
+PAPER |= dict(batch_size=8, epochs=3.0)
+SPELLINGS = """
+    --model --model_name_or_path; --data --data_path; --out --output_dir; --max_length --model_max_length;
+    --recompute --gradient_checkpointing; --steps --max_steps; --epochs --num_train_epochs; --lr --learning_rate;
+    --batch_size --per_device_train_batch_size; --grad_accum --gradient_accumulation_steps; --keep --save_total_limit;
+    --schedule --lr_scheduler_type; --warmup --warmup_steps --warmup_ratio; --resume --resume_from_checkpoint;
+    --log_every --logging_steps; --eval_every --eval_steps; --save_every --save_steps"""
+PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to"
 
 
-def snapshot(text: str) -> str | None:
-    """The reference writes True for the latest checkpoint, which is where we resume from anyway."""
-    return None if text.lower() == "true" else place(text)
-
-
-# The reference code, train_moe.py: what it uses where a launch line is silent, and its names for our flags.
-PAPER = dict(max_length=2048, template="reference", dropout=0.1, balance_coef=0.0, recompute=True)
-PAPER |= dict(lr=5e-5, schedule="constant", warmup=0.0, max_grad_norm=1.0, batch_size=8, epochs=3.0, seed=42)
-SPELLINGS = dict(
-    model="--model_name_or_path",
-    data="--data_path",
-    max_length="--model_max_length",
-    recompute="--gradient_checkpointing",
-    steps="--max_steps",
-    epochs="--num_train_epochs",
-    batch_size="--per_device_train_batch_size",
-    grad_accum="--gradient_accumulation_steps",
-    lr="--learning_rate",
-    schedule="--lr_scheduler_type",
-    warmup="--warmup_steps",
-    out="--output_dir",
-    log_every="--logging_steps",
-    eval_every="--eval_steps",
-    save_every="--save_steps",
-    keep="--save_total_limit",
-    resume="--resume_from_checkpoint",
-)
-
-
-def build_parser() -> flags.Parser:
-    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
-    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+def build_parser() -> common.Parser:
+    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+    parser.set_defaults(lr=2e-4, schedule="constant", warmup=0.03, max_grad_norm=0.3, dropout=0.0)
     # fmt: off
     flag = parser.section("model")
-    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
-    flag.base("--model", type=place, help="Hub id or folder; left out, SmolLM2-135M")
-    flag.once("--cache_dir", help="where the Hub's models are kept")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag("--bits", type=int, choices=[4, 0], default=4, help="of the frozen base: NF4, or 0 for unquantised")
-    flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
+    flag("--bits", type=int, choices=[4, 0], help="NF4, or 0 for an unquantised base; left out, 4 if it is large")
+    flag("--template", choices=["reference", "chat"], help="### Human; or, by default, the tokenizer's own")
     flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
     flag("--expert", choices=["adapter", "swiglu"], default="adapter", help="the paper's, or one that exports as stock")
     flag("--topk", type=COUNT, default=2, help="experts for each token, k")
     flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
     flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
-    flag("--lora_r", type=COUNT, default=64, help="LoRA's rank")
+    flag("--lora_r", type=WHOLE, default=64, help="LoRA's rank; 0 is no LoRA")
     flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
-    flag.fixed("--dropout", type=SHARE, default=0.1, help="on the input of LoRA and of the experts")
-    flag = parser.section("data")
-    flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag.fixed("--data_version", **flags.DATA_VERSION)
-    flag("--template", choices=["reference", "chat"], default="reference", help="### Human, or the tokenizer's own")
-    flag.fixed("--masks", choices=["checked", "marked"], default="checked", was="marked", help="marked: earlier runs'")
-    flag.fixed("--max_length", type=flags.number(int, 2), default=512, help="cuts examples")
+    flag("--experts_from", type=os.path.abspath, nargs="+", metavar="RUN", help="skills to join; --data is no skill's")
     flag = parser.section("training")
-    flag.fixed("--balance", choices=["update", "example"], default="update", was="example", help="where load is even")
-    flag.fixed("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
-    flag.free("--recompute", **BOOL, help="rerun layers backwards; left out, if large")
-    flag.free("--steps", type=flags.number(int, -1), default=-1, help="updates; -1: by --epochs")
-    flag.free("--epochs", type=flags.number(float, 1e-9), default=1.0, help="over the data")
-    flag.free("--batch_size", type=COUNT, default=4, help="per micro-batch and rank")
-    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
-    flag.free("--pass_tokens", type=WHOLE, was=0, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU")
-    flag.fixed("--optim", choices=OPTIMIZERS, default="paged_adamw_32bit", help="bitsandbytes', or torch's fused AdamW")
-    flag.fixed("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
-    flag.fixed("--lr", type=REAL, default=2e-4, help="peak learning rate")
-    flag.fixed("--schedule", choices=flags.SCHEDULES, default="constant", help="after warm-up")
-    flag.fixed("--warmup", type=REAL, default=0.03, help="updates, or a fraction when below 1")
-    flag.fixed("--warmup_ratio", dest="warmup", type=FRACTION, default=0.03, help="--warmup, as a fraction only")
-    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", type=REAL, default=0.3, help="0 doesn't clip")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", default="out/moe_sft", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--bf16", **SWITCH, help="the same as --dtype bf16")
-    flag.once("--fp16", **SWITCH, help="the same as --dtype fp16")
-    flag.free("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
-    flag.free("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
-    flag.free("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
-    flag.once("--resume", type=snapshot, help="continue from this one, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples at the start of each split")
-    flag.free("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
-    flag.once("--generate", metavar="FILE", help="answer each line or record of this file")
-    flag.free("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
-    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    flag("--max_length", type=common.number(int, 2), help="cuts examples; left out, 2048 if that cuts little")
+    flag("--balance", choices=["update", "example"], default="update", help="where the experts' load is to be even")
+    flag("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
+    flag("--optim", "--optimizer", choices=OPTIMIZERS, default="adamw_torch", help="torch's is the fused one")
+    flag("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
+    flag = parser.section("free")
+    flag("--epochs", type=POSITIVE, default=1.0, help="over the data, where --steps is -1")
+    flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
+    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU and 4096 on a GPU")
+    flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
+    flag("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
+    flag("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
+    flag("--temperature", type=REAL, default=0.0, help="of sampling; 0 is greedy")
+    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag = parser.section("once")
+    flag("--bf16", **SWITCH, help="the same as --dtype bf16")
+    flag("--fp16", **SWITCH, help="the same as --dtype fp16")
     # fmt: on
-    parser.paper = PAPER
-    parser.ignore(PLUMBING)
     return parser
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: DEMO)
+def preset(args: Args) -> dict[str, Any]:
+    if args.experts_from:
+        return JOIN
+    return (SKILL if args.lora_r == 0 else {}) if args.data else DEMO
 
+
+def parse_args(argv: Sequence[Any] | None = None) -> Args:
+    args, typed, given = build_parser().resolve(argv, preset, PAPER)
+    if "experts_from" in typed:
+        if not args.data:
+            raise UserError(
+                "a join needs --data: requests of no skill, without which the experts would answer those too"
+            )
+        if len(set(skill_names(args))) <= len(args.experts_from):
+            raise UserError("the skills' folders give them their names, so these must differ, and none may be 'other'")
+        first = read_skills(args)[0]["args"]
+        flags = {name: first[name] for name in [*SHARED, "expert", "lora_r"]}
+        flags |= dict(num_experts=len(args.experts_from) + 1, moe_scaling=1.0)
+        for name in [name for name in typed & flags.keys() if vars(args)[name] != flags[name]]:
+            raise UserError(f"--experts_from sets --{name} {flags[name]}: leave that flag out")
+        vars(args).update(flags)
     args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
-    for dtype in ("bf16", "fp16"):
-        if vars(args).pop(dtype):
-            args.dtype = dtype
-    if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, "moe_config.json")):
+    args.dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else args.dtype
+    if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, common.EXPORT_TENSORS)):
         advice = "open the run or its --export with --out, or train on from it with --init_from"
         raise UserError(f"--model {args.model} is an export, and would lose its experts as a base: {advice}")
-    if trains(args) and "bits" in origin(args).inherited and Path(args.model, common.EXPORT_FLAGS).exists():
-        warn(f"the base is an export, with LoRA merged in, and is loaded with --bits {args.bits}: 4 takes less memory")
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
-    if args.steps == 0:
-        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
+    if args.num_experts == 1 and "topk" not in typed:
+        args.topk = 1
     if args.expert == "swiglu" and not args.num_experts:
         raise UserError("--expert swiglu needs experts: raise --num_experts")
     if 0 < args.num_experts < args.topk:
         raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
     return args
 
-
-if not TYPE_CHECKING:  # so that mypy still sees typos
-    __getattr__ = released.forwarder("moe_sft", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

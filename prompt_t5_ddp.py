@@ -14,51 +14,30 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib.util
+import itertools
 import json
 import math
+import re
+import shlex
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
-    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
-
-
 import common
-from common import Args, UserError, say, warn
-from nanokit import flags, released, speed
-from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import literal, make_portable, public_name, write_readme
-from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.hooks import around
-from nanokit.models import (
-    advice_on,
-    check_vocabulary,
-    frozen,
-    keep_head_precise,
-    pretrained_tokenizer,
-    weights_fingerprint,
-)
-from nanokit.origin import origin
-from nanokit.paths import place
-from nanokit.prepare.examples import Data, load_data, read_inputs, repeat_rare, tokenise, unlabelled
-from nanokit.prepare.labels import Example, Extra, blank_source, class_targets, encode_labels, find_tasks, only_task
-from nanokit.prepare.tasks import TASKS, Task, names
-from nanokit.read.tables import Row
-from nanokit.read.tokens import encode
-from nanokit.run import Run
-from nanokit.score import tasks as scoring
-from nanokit.score.tasks import Answers, interpret, key, score
-from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
+import readers
+from common import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE, Args, UserError, listing, say, warn
+from readers import Files, Row
 
 # ---- The method. B examples, sources of S and targets of T tokens, prompt length L and rank r, width d, K labels.
 
@@ -71,6 +50,11 @@ class Batch(NamedTuple):
     targets: Tensor  # those targets
     tree: LabelTree | None = None  # if the task's classes are ranked
     classes: Tensor | None = None  # (B,) and then the right one of each example
+
+
+class Encoded(NamedTuple):
+    states: Tensor  # (B, L + S, d)
+    mask: Tensor  # (B, L + S)
 
 
 class PromptT5(nn.Module):
@@ -87,8 +71,10 @@ class PromptT5(nn.Module):
         super().__init__()
         self.lm = lm.requires_grad_(False)
         self.args = args
+        self.stock = set(lm.parameters())  # the weights that --model brings back, which no checkpoint needs
+        self.is_fast = False  # T5's layers run by our shorter way: see `choose_fast_path`
         self.use_prompts = True  # false in the copy that is the "no prompt" baseline
-        self.extra: Extra = {}  # the checkpoint's, from which `classify` knows the task
+        self.extra: dict[str, Any] = {}  # the checkpoint's, from which `classify` knows the task
         self.tokenizer: Any = None  # `load` keeps it here, for other prompts to share
 
         L = args.enc_prompt_tokens
@@ -141,63 +127,45 @@ class PromptT5(nn.Module):
         copies = prompt.expand(len(x), -1, -1)  # (B, L, d)
         return torch.cat([copies, x], dim=1)
 
-    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
+    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Encoded:
         """What the decoder needs of the source. The mask gains L leading ones, for cross-attention too."""
         x = self.embed(input_ids, self.encoder_prompt())  # (B, L + S, d)
         L = x.shape[1] - input_ids.shape[1]
-        mask = F.pad(attention_mask.long(), (L, 0), value=1)
-        states = self.lm.encoder(inputs_embeds=x, attention_mask=mask)
-        return dict(encoder_outputs=states, attention_mask=mask)
+        mask = F.pad(attention_mask.bool(), (L, 0), value=True)
+        return Encoded(run_encoder(self, x, mask), mask)
 
-    def logits(self, batch: Batch, encoded: dict[str, Any]) -> Tensor:
-        """For the real targets only. The decoder prompt's outputs are not among them."""
-        T = batch.shifted.shape[1]
+    def decode(self, inputs: Tensor, encoded: Encoded, tree: LabelTree | None = None) -> Tensor:
+        """(B, T, d): what the head reads after each of the inputs. The decoder prompt's outputs are left out."""
+        x = self.embed(inputs, self.decoder_prompt)
+        return run_decoder(self, x, encoded, tree)[:, -inputs.shape[1] :]
 
-        def keep_scored(head: Any, hidden: Tensor) -> Tensor:
-            hidden = hidden[:, -T:]  # (B, T, d)
-            return head(hidden.flatten(0, 1).index_select(0, batch.scored))
-
-        # A hook, because calling the head ourselves would miss the rescaling that T5 has and Flan-T5 lacks.
-        x = self.embed(batch.shifted, self.decoder_prompt)
-        with around(self.lm.get_output_embeddings(), keep_scored):
-            out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
-        return out.logits.float()
-
-    def label_likelihoods(self, tree: LabelTree, encoded: dict[str, Any]) -> Tensor:
+    def label_likelihoods(self, tree: LabelTree, encoded: Encoded) -> Tensor:
         """(B, K): the log-probability that T5 writes each label whole, and then stops.
 
         The labels' prefixes form a tree of N nodes, so that one pass of the decoder scores them all. For "not sure" and
         "not bad" it is fed `start not bad sure`, where `bad` and `sure` both stand third and don't see each other.
         Then s("not bad") = log p(not | start) + log p(bad | start not) + log p(end | start not bad).
         """
-        B = len(encoded["attention_mask"])
-        K, T = tree.tokens.shape
-        if not getattr(self.lm, "follows_trees", False):  # see `prove_tricks`
+        if not self.is_fast:
             return likelihoods_one_by_one(self, tree, encoded)
-        prefixes = tree.inputs.expand(B, -1)  # (B, N), the last token of each prefix of a label
-        with attending_along(tree, self.lm.decoder):
-            log_probs = self.log_probs(prefixes, tree.tokens.flatten(), encoded)  # (B, N, K T)
+        K, T = tree.tokens.shape
+        prefixes = tree.inputs.expand(len(encoded.mask), -1)  # (B, N), the last token of each prefix of a label
+        hidden = self.decode(prefixes, encoded, tree)  # (B, N, d)
+        log_probs = log_probs_of(tree.tokens.flatten(), hidden, self.lm)  # (B, N, K T)
         places = torch.arange(K * T, device=prefixes.device).view(K, T)
         of_tokens = log_probs[:, tree.nodes, places]  # (B, K, T), each token at the node before it
         return (of_tokens * tree.real).sum(-1)  # `real` is false past a label's end
 
-    def log_probs(self, inputs: Tensor, wanted: Tensor, encoded: dict[str, Any]) -> Tensor:
-        """After each of the decoder's (B, N) inputs, the log-probability of each of the `wanted` tokens."""
-        x = self.embed(inputs, self.decoder_prompt)
-        with around(self.lm.get_output_embeddings(), functools.partial(head_in_parts, wanted)):
-            out = self.lm(**encoded, decoder_inputs_embeds=x, use_cache=False)
-        return out.logits[:, -inputs.shape[1] :]
-
-    def forward(self, batch: Batch, encoded: dict[str, Any] | None = None) -> Tensor:
+    def forward(self, batch: Batch, encoded: Encoded | None = None) -> Tensor:
         """The summed loss."""
         encoded = encoded or self.encode(batch.source, batch.mask)
-        if batch.tree is None or batch.classes is None:
-            logits = self.logits(batch, encoded)  # of a free text
-            return F.cross_entropy(logits, batch.targets, reduction="sum")
+        if batch.tree is None or batch.classes is None:  # a free text
+            hidden = self.decode(batch.shifted, encoded).flatten(0, 1).index_select(0, batch.scored)
+            return F.cross_entropy(self.lm.lm_head(hidden), batch.targets, reduction="sum")
 
         likelihoods = self.label_likelihoods(batch.tree, encoded)  # (B, K)
         ranking_loss = F.cross_entropy(likelihoods, batch.classes, reduction="sum")  # -log softmax(s)[right]
-        # That alone would never teach T5 to write a label, which is all that the export can do.
+        # That alone would never teach T5 to write a label, as peft's `generate` has it do.
         writing_loss = F.nll_loss(likelihoods, batch.classes, reduction="sum")  # -s[right]
         return ranking_loss + self.args.writing_weight * writing_loss
 
@@ -207,7 +175,7 @@ class PromptT5(nn.Module):
         input_ids: Tensor,  # (B, S)
         attention_mask: Tensor,  # (B, S)
         max_new_tokens: int = 20,
-        encoded: dict[str, Any] | None = None,  # `encode` of those, if it is at hand
+        encoded: Encoded | None = None,  # `encode` of those, if it is at hand
     ) -> Tensor:
         """Greedy. The decoder prompt goes into the cache with the start token, and is never fed again."""
         config = self.lm.config
@@ -217,7 +185,11 @@ class PromptT5(nn.Module):
         cache = None
         done = torch.zeros_like(tokens, dtype=torch.bool)
         while tokens.shape[1] <= max_new_tokens and not done.all():
-            out = self.lm(**encoded, decoder_inputs_embeds=x, cache=cache, use_cache=True)
+            out = self.lm(**as_stock(encoded), decoder_inputs_embeds=x, cache=cache, use_cache=True)
+            if out.get("cache") is None or cache is not None and out.cache is not cache:
+                raise UserError(
+                    f"the code of {type(self.lm).__name__} ignores `cache=`, so it can't generate: update it"
+                )
             likeliest = out.logits[:, -1:].argmax(-1)  # (B, 1)
             new = likeliest.masked_fill(done, config.pad_token_id)
             tokens = torch.cat([tokens, new], dim=1)
@@ -243,71 +215,75 @@ def factorise(prompt: Tensor, r: int) -> list[Tensor]:
 FEW_ROWS_STEPS = 60
 
 
-@entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = Run(args, __file__)
+    run = common.Run(args, build_parser(), __file__, argv)
     scaler = common.precision(args, device, allow_fp16=False)  # T5 overflows in fp16
-    tokenizer = pretrained_tokenizer(args.model, args, split_special_tokens=True)
-    if run.training and not run.resuming:
+    tokenizer = common.load_tokenizer(args.model, args, split_special_tokens=True)
+    if common.trains(args) and not run.resuming:
         run.extra.pop("table", None)  # that of --init_from
-    knows_tasks = args.datasets or "table" in run.extra
-    data = {} if knows_tasks and (args.generate or args.export) else load_data(args, tokenizer, run.extra)
     tasks = find_tasks(args, run.extra)
+    if not (args.generate or args.export):
+        data, about = load_data(args, tokenizer, run.extra)
+        run.check_data(about)
     model = build_model(args).to(device)
-    check_vocabulary(tokenizer, model.lm)
+    model.extra = run.extra
+    common.check_vocabulary(tokenizer, model.lm)
     if args.prompt_init == "text" and args.enc_prompt_tokens and not run.saved:
         start_prompt(model, tokenizer, tasks)
-    run.restore(model)
+    run.restore(model, tokenizer)
     if args.generate:
-        generate_file(model, tokenizer, args, run.extra)
-        return {}
+        return generate_file(model, tokenizer, args)
     if args.export:
-        export(model, run)
-        return {}
+        return export(model, run)
     if args.eval_only:
-        return run.report(final_results(model, tokenizer, data, run.extra))
+        return run.report(final_results(model, tokenizer, data))
 
-    keeps_last = bool(run.extra["few"])  # there is no validation data to choose by
-    if args.steps < 0 and keeps_last and not args.paper and "epochs" not in origin(args).given:
+    keeps_last = "val" not in data.scored  # there are too few rows to hold any out, and so none to choose by
+    if args.steps < 0 and keeps_last and args.epochs is None:
         args.steps = FEW_ROWS_STEPS
     if args.steps < 0:
-        args.steps = math.ceil(args.epochs * sum(map(len, data["train"].values())) / global_batch(args))
+        rows = sum(len(examples.sources) for examples in data.training.values())
+        args.steps = math.ceil((args.epochs or 10) * rows / common.global_batch(args))
     if args.eval_every is None:
         args.eval_every = max(args.steps // 25, 25)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
-    run.start(model, optimizer, scaler, next(iter(data["train"].values())).about["fingerprint"])
+    run.start(optimizer, scaler)
     if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # kept if training only does harm
-        run.log_validation(*validate(model, tokenizer, data, run.extra))
-    drawn = {name: repeat_rare(examples, tasks[name], args.repeat_rare) for name, examples in data["train"].items()}
-    sampler = Sampler(drawn, args)
-    ranked = {name: ranked_classes(model, tokenizer, spec) for name, spec in tasks.items() if is_ranked(spec, args)}
-    speed.use_faster_dropout(model)
-    if args.compile:
-        speed.compile_layers(model)
-    ddp = common.data_parallel(model)
+        metrics, merit = validate(model, tokenizer, data)
+        run.log(**metrics)
+        if run.is_best(merit):
+            run.save_best()
+    sampler = Sampler(data.training, args)
+    trees = {
+        name: label_tree(encode_labels(task, tokenizer, args), model)
+        for name, task in tasks.items()
+        if is_ranked(task, args)
+    }
+    ddp = common.data_parallel(model, args)
 
-    batches = fetch(model, sampler, args, run.step + 1, ranked)
+    batches = fetch(model, sampler, run.step + 1, trees)
     for step in run.steps():
-        lr = learning_rate(args, step)
+        lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
-        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
+        scored = common.total(sum(len(batch.targets) for batch in batches))
         loss = torch.zeros((), device=device)
         for micro, batch in enumerate(batches):
-            seed_dropout(args, step, micro)
+            common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
                     part = ddp(batch) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
-        batches = fetch(model, sampler, args, step + 1, ranked)  # while the device works
+        batches = fetch(model, sampler, step + 1, trees)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -318,42 +294,68 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
+        if run.skips == common.MAX_SKIPS:
+            raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm)
         if run.due(args.eval_every):
-            metrics, merit = validate(model, tokenizer, data, run.extra)
-            run.log_validation(metrics, step if keeps_last else merit)
-        stop = interrupted()
-        if run.save_due() or stop:
+            metrics, merit = validate(model, tokenizer, data)
+            run.log(**metrics)
+            if not math.isfinite(merit):
+                raise run.diverged()
+            if not keeps_last and run.is_best(merit):
+                run.save_best()
+        stop = common.interrupted()
+        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
             run.save()
+            if keeps_last and run.is_best(step):
+                run.save_best()
         if stop:
-            return run.stopped()
+            say(f"stopped and saved at step {step}; the same command resumes")
+            return {}
+        if run.out_of_patience:
+            break
 
     run.restore_best()
-    results = run.report(final_results(model, tokenizer, data, run.extra))
+    results = run.report(final_results(model, tokenizer, data))
     export(model, run)
     return results
 
 
-def starting_text(tasks: dict[str, Task], args: Args) -> str:
-    """Words that leave T5 doing what it does without them, or that tell it of the table's labels."""
-    if args.prompt_text:
-        return args.prompt_text
-    if args.datasets:
-        return " ".join(tasks)
-    labels = dict.fromkeys(class_targets(tasks["table"], args))
-    if not labels:
-        return f"Give the {tasks['table'].label_fields[0]}."
-    return f"summarize: {' '.join(labels)}"  # T5 knows no instructions, but this task makes it read for the gist
-
-
 def start_prompt(model: PromptT5, tokenizer: Any, tasks: dict[str, Task]) -> None:
+    """From words that leave T5 doing what it does without them, or that tell it of the table's labels."""
     args = model.args
-    text = starting_text(tasks, args)
-    (tokens,) = encode(tokenizer, [text], add_special_tokens=False)
+    text = " ".join(tasks)
+    if "table" in tasks:
+        labels = dict.fromkeys(class_targets(tasks["table"], args))
+        text = f"summarize: {' '.join(labels)}"  # T5 knows no instructions, but this task makes it read for the gist
+        if model.lm.config.is_gated_act:  # Flan-T5 would obey that, and write a summary
+            text = f"Which of these is it: {', '.join(labels)}?"
+        if not labels:
+            text = f"Give the {tasks['table'].label_fields[0]}."
+    text = args.prompt_text or text
+    (tokens,) = readers.encode(tokenizer, [text], add_special_tokens=False)
     cut = f", cut from {len(tokens)} tokens to --enc_prompt_tokens" if len(tokens) > args.enc_prompt_tokens else ""
     say(f"the prompt starts as {text[:200]!r}{cut}")
     model.start_from(tokens)
+
+
+# ---- Batches
+
+
+class Training(NamedTuple):
+    """A task's training examples."""
+
+    sources: readers.Stored
+    targets: readers.Stored
+    classes: np.ndarray  # all 0 where the answers are free text
+
+    def with_rare_repeated(self, power: float) -> Training:
+        """Many updates would otherwise hold no row of a rare class."""
+        sizes = np.bincount(self.classes)
+        copies = np.round((sizes.max() / sizes[self.classes]) ** power).astype(int)
+        picks = np.repeat(np.arange(len(copies)), copies)
+        return Training(self.sources[picks], self.targets[picks], self.classes[picks])
 
 
 SAMPLING: dict[str, Callable[[int, int], float]] = dict(  # a task's weight, from its size and --size_limit
@@ -366,65 +368,55 @@ class Sampler:
 
     POOL = 50  # updates whose examples are sorted together
 
-    def __init__(self, tasks: dict[str, Sequence[Example]], args: Args) -> None:
-        self.tasks = list(tasks.values())
+    def __init__(self, tasks: dict[str, Training], args: Args) -> None:
+        self.tasks = {name: examples.with_rare_repeated(args.repeat_rare) for name, examples in tasks.items()}
         self.seed = args.seed
-        self.size = global_batch(args)
-        weights = np.array([SAMPLING[args.sampling_method](len(examples), args.size_limit) for examples in self.tasks])
+        self.size = common.global_batch(args)
+        weigh = SAMPLING[args.sampling_method]
+        weights = np.array([weigh(len(examples.sources), args.size_limit) for examples in self.tasks.values()])
         rng = np.random.default_rng([args.seed, 0, 1])
         self.draws = rng.choice(len(weights), args.steps + 1, p=weights / weights.sum())  # each update's task
-        self.pool = functools.lru_cache(len(self.tasks))(self.sort_pool)
+        self.pool = functools.lru_cache(len(tasks))(self.sort_pool)
 
-    def sort_pool(self, task: int, number: int, updates: int) -> np.ndarray:
-        examples = self.tasks[task]
+    def sort_pool(self, name: str, number: int, updates: int) -> np.ndarray:
+        lengths = self.tasks[name].sources.lengths
         count = updates * self.size
-        picks = order(len(examples), self.seed, number * count, count)
-        lengths = [len(examples[i].source_ids) for i in picks]
-        batches = picks[np.argsort(lengths, kind="stable")].reshape(updates, self.size)
+        picks = common.order(len(lengths), self.seed, number * count, count)
+        batches = picks[np.argsort(lengths[picks], kind="stable")].reshape(updates, self.size)
         return np.random.default_rng([self.seed, number, 2]).permutation(batches)
 
-    def __getitem__(self, step: int) -> list[Example]:
-        task = int(self.draws[step - 1])
-        examples = self.tasks[task]
-        updates = min(max(len(examples) // self.size, 1), self.POOL)  # in one pool
+    def __getitem__(self, step: int) -> tuple[str, list[int]]:
+        """An update's task, and the numbers of its examples."""
+        task = self.draws[step - 1]
+        name = list(self.tasks)[task]
+        updates = min(max(len(self.tasks[name].sources) // self.size, 1), self.POOL)  # in one pool
         earlier = int(np.count_nonzero(self.draws[: step - 1] == task))  # updates of this task
         number, i = divmod(earlier, updates)
-        return [examples[pick] for pick in self.pool(task, number, updates)[i]]
+        return name, self.pool(name, number, updates)[i].tolist()
 
 
-def fetch(
-    model: PromptT5, sampler: Sampler, args: Args, step: int, ranked: dict[str, Classes] | None = None
-) -> list[Batch]:
-    """This rank's micro-batches for an update. `ranked` has the tasks whose classes are."""
+def fetch(model: PromptT5, sampler: Sampler, step: int, trees: dict[str, LabelTree]) -> list[Batch]:
+    """This rank's micro-batches for an update. `trees` has the tasks whose classes are ranked."""
+    name, picks = sampler[step]
+    sources, targets, classes = sampler.tasks[name]
     batches = []
-    for examples in common.share(chunks(sampler[step], args.batch_size)):
-        batch = collate(examples, model.lm)
-        if ranked and examples[0].task in ranked:
-            labels, tree = ranked[examples[0].task]
-            classes = np.array([labels.index(example.golds[0]) for example in examples])
-            batch = batch._replace(tree=tree, classes=to_device(classes, model.lm.device))
-        batches.append(batch)
+    for rows in map(np.array, common.share(common.chunks(picks, model.args.batch_size))):
+        batch = collate(list(sources[rows]), list(targets[rows]), model.lm)
+        batches.append(batch._replace(tree=trees.get(name), classes=common.to_device(classes[rows], model.lm.device)))
     return batches
 
 
-def collate(examples: Sequence[Example], lm: Any) -> Batch:
-    source, mask = pad([example.source_ids for example in examples], lm.config.pad_token_id)
-    target, real = pad([example.target_ids for example in examples], lm.config.pad_token_id)
+def collate(sources: Sequence[Any], targets: Sequence[Any], lm: Any) -> Batch:
+    source, mask = common.pad(sources, lm.config.pad_token_id)
+    target, real = common.pad(targets, lm.config.pad_token_id)
     shifted = np.insert(target[:, :-1], 0, lm.config.decoder_start_token_id, axis=1)
     arrays = source, mask, shifted, np.flatnonzero(real), target[real]
-    tensors: list[Any] = [to_device(array, lm.device) for array in arrays]
+    tensors: list[Any] = [common.to_device(array, lm.device) for array in arrays]
     return Batch(*tensors)
 
 
-# ---- Ranking labels, speed tricks, and building the model
-
-
 class LabelTree(NamedTuple):
-    """K labels as a tree of their prefixes, so that one pass of the decoder over its N nodes scores them all.
-
-    With "not sure" and "not bad", the nodes are start, start-not, start-not-sure and start-not-bad.
-    Both labels read the probabilities of their first two tokens from the same two nodes.
-    """
+    """K labels as a tree of N prefixes: see `PromptT5.label_likelihoods`."""
 
     inputs: Tensor  # (N,) each node's token. The root has the start token
     depths: Tensor  # (P + N,) positions, behind a decoder prompt of P vectors
@@ -447,250 +439,809 @@ def label_tree(labels: list[list[int]], model: PromptT5) -> LabelTree:
         for length in range(1, len(prefix) + 1):
             sees[P + i, P + number[prefix[:length]]] = True
     inputs = np.array([prefix[-1] for prefix in prefixes])
-    nodes, real = pad([[number[prefix] for prefix in path] for path in paths], 0)
-    arrays = inputs, sees.sum(1) - 1, sees, nodes, pad(labels, 0)[0], real
-    return LabelTree(*(to_device(array, model.lm.device) for array in arrays))
+    nodes, real = common.pad([[number[prefix] for prefix in path] for path in paths], 0)
+    arrays = inputs, sees.sum(1) - 1, sees, nodes, common.pad(labels, 0)[0], real
+    return LabelTree(*(common.to_device(array, model.lm.device) for array in arrays))
 
 
-@contextmanager
-def attending_along(tree: LabelTree, decoder: nn.Module) -> Iterator[None]:
-    """T5 knows positions only by a bias on its attention. Give each node that of its depth, and hide other branches."""
+def is_ranked(task: Task, args: Args) -> bool:
+    return args.classes == "ranked" and bool(task.classes)
 
-    def rewrite(table: Any, buckets: Tensor) -> Tensor:
-        bias = table(buckets)  # (nodes, nodes, heads)
-        by_depth = bias[tree.depths[:, None], tree.depths]
-        return by_depth.masked_fill(~tree.sees[..., None], -1e4)
 
-    tables = [
-        module for name, module in decoder.named_modules() if name.endswith("SelfAttention.relative_attention_bias")
+# ---- The tasks
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+class Wording(NamedTuple):
+    """How T5 met a task in its own training, where that differs from our plain way."""
+
+    prefix: str | None = None  # in place of the task's name
+    fields: str = ""  # their order, and as new=old where T5 had another name
+    labels: str = ""
+    clean: Callable[[str], str] = str
+    tail: int = 1  # tokens at the end that stay when a source is cut
+
+
+class Task(NamedTuple):
+    hub: str  # empty for a user's table
+    fields: list[str]
+    labels: list[str]  # the words for classes 0, 1, 2...; none where the answer is free text
+    metrics: list[str]  # the first picks the best checkpoint
+    subset: str = ""  # MRQA's name for the task
+    label_fields: Sequence[str] = ("label", "gold_label", "is_duplicate", "quality", "score", "answer")
+    values: Sequence[str] = ()  # how the data writes each class, if not as its number
+    positive: str = ""  # the class of a binary F1, if not the last
+    t5: Wording = Wording()
+    spellings: Sequence[str] = ()  # yet another way to write each class
+    prepare: Callable[[Row], dict[str, str]] | None = None  # rewrites some fields
+    target: Callable[[Row, str], str] | None = None  # makes the target from the row and its gold answer
+    group: Callable[[Row], str] | None = None  # see Example
+    names_referent: bool = False  # T5 writes a noun, and that decides the class
+    headless: Sequence[str] = ()  # the columns of a download that has no header
+    most_rows: int | None = None
+    validates_on_test: bool = False
+
+    @property
+    def classes(self) -> list[str]:
+        """The labels that T5 chooses among. Several of a table's values may share one."""
+        return [] if self.names_referent else list(dict.fromkeys(self.labels))
+
+
+def task(hub: str, fields: str, labels: str, metrics: str = "accuracy", subset: str = "", **more: Any) -> Task:
+    return Task(hub, fields.split(), names(labels), metrics.split(), subset, **more)
+
+
+def rounded_score(row: Row, gold: str) -> str:
+    if not re.fullmatch(r"\d(\.\d*)?", gold):
+        raise UserError(f"{row.where}: the score {gold!r} should be a number from 0 to 5")
+    return f"{round(float(gold) * 5) / 5:.1f}"
+
+
+def star_pronoun(row: Row) -> dict[str, str]:
+    with common.blame(f"{row.where}: span2_index should count the words before the pronoun"):
+        words = row.text("text").split(" ")
+        at = int(row["span2_index"])
+        words[at] = re.sub(r"\w+", r"*\g<0>*", words[at], count=1)
+    return dict(text=" ".join(words))
+
+
+def question_id(row: Row) -> str:
+    idx = row["idx"]
+    return f"{idx['paragraph']}/{idx['question']}" if isinstance(idx, dict) else idx
+
+
+def join_entities(row: Row) -> dict[str, str]:
+    entities = row["entities"]
+    return dict(entities=", ".join(dict.fromkeys(entities))) if isinstance(entities, list) else {}
+
+
+def without_markup(text: str) -> str:
+    return re.sub("</?b>", "", text.replace("<br>", " "))
+
+
+def without_highlights(text: str) -> str:
+    return re.sub(r"([.?!\"'])?\n@highlight\n", lambda match: (match[1] or ".") + " ", text)
+
+
+GLUE = "nyu-mll/glue:"
+SUPER = "aps/super_glue:"
+MRQA = "mrqa-workshop/mrqa"
+QA = "token_f1 exact_match"
+PAIR = "sentence1 sentence2"
+NLI = Wording(fields="hypothesis premise")
+TRUTH = Wording(labels="False, True")
+ENTAILS = Wording(labels="entailment, not_entailment")
+# fmt: off
+TASKS = dict(
+    cola=task(GLUE + "cola", "sentence", "unacceptable, acceptable", "matthews", headless=["1", "3"]),
+    sst2=task(GLUE + "sst2", "sentence", "negative, positive"),
+    mrpc=task(GLUE + "mrpc", PAIR, "not equivalent, equivalent", "accuracy f1",
+              t5=Wording(labels="not_equivalent, equivalent")),
+    qqp=task(GLUE + "qqp", "question1 question2", "not duplicate, duplicate", "accuracy f1",
+             t5=Wording(labels="not_duplicate, duplicate")),
+    stsb=task(GLUE + "stsb", PAIR, "", "pearson spearman", target=rounded_score),
+    mnli=task(GLUE + "mnli", "premise hypothesis", "entailment, neutral, contradiction", t5=NLI),
+    qnli=task(GLUE + "qnli", "question sentence", "entailment, not entailment", t5=ENTAILS),
+    rte=task(GLUE + "rte", PAIR, "entailment, not entailment",
+             t5=ENTAILS._replace(fields="hypothesis=sentence2 premise=sentence1")),
+    wnli=task(GLUE + "wnli", PAIR, "not entailment, entailment", t5=Wording(labels="not_entailment, entailment")),
+    boolq=task(SUPER + "boolq", "question passage", "false, true",
+               t5=TRUTH._replace(fields="passage question", tail=32)),
+    cb=task(SUPER + "cb", "premise hypothesis", "entailment, contradiction, neutral", "accuracy macro_f1", t5=NLI),
+    copa=task(SUPER + "copa", "premise question choice1 choice2", "first, second",
+              t5=Wording(fields="choice1 choice2 premise question", labels="choice1, choice2")),
+    multirc=task(SUPER + "multirc", "question answer paragraph", "false, true", "f1 question_exact_match",
+                 t5=TRUTH._replace(clean=without_markup), group=question_id),
+    wic=task(SUPER + "wic", "sentence1 sentence2 word", "false, true", t5=TRUTH),
+    wsc=task(SUPER + "wsc.fixed", "text", "false, true", t5=Wording(prefix="", fields="wsc=text"),
+             prepare=star_pronoun, names_referent=True, group=lambda row: row.text("span1_text"),
+             target=lambda row, gold: row.text("span1_text") if gold == "true" else ""),
+    record=task(SUPER + "record", "query entities passage", "", QA,
+                t5=Wording(clean=without_highlights), prepare=join_entities),
+    squad=task("rajpurkar/squad", "question context", "", QA, "SQuAD", t5=Wording(prefix="")),
+    nq=task(MRQA, "question context", "", QA, "NaturalQuestionsShort"),
+    hotpotqa=task(MRQA, "question context", "", QA, "HotpotQA"),
+    searchqa=task(MRQA, "question context", "", QA, "SearchQA"),
+    newsqa=task(MRQA, "question context", "", QA, "NewsQA"),
+    winogrande=task("allenai/winogrande:winogrande_xl", "sentence option1 option2", "first, second", values=["1", "2"]),
+    scitail=task("allenai/scitail:snli_format", PAIR, "entailment, neutral", spellings=["entails", "neutral"]),
+    paws=task("google-research-datasets/paws:labeled_final", PAIR, "not paraphrase, paraphrase"),
+    yelp=task("fancyzhx/yelp_polarity", "text", "negative, positive", most_rows=100_000, validates_on_test=True),
+)
+# fmt: on
+# What the benchmarks' own downloads call a field of the Hub's.
+ALIASES = dict(sentence1=["#1 string", "premise"], sentence2=["#2 string", "hypothesis"])
+ALIASES |= dict(premise=["sentence1"], hypothesis=["sentence2"])
+OTHER_COLUMNS = [*ALIASES, "answers", "subset", "idx", "span1_text", "span2_index", "target", "qas", "passage", "data"]
+OTHER_COLUMNS += ["id", "qid"]
+
+
+def flatten(row: Row) -> Iterator[dict[str, Any]]:
+    """A record of a benchmark's own download, as rows like the Hub's."""
+    passage = row.get("passage")
+    if "data" in row:  # SQuAD
+        paragraphs = (paragraph for article in row["data"] for paragraph in article["paragraphs"])
+        yield from (dict(qa, context=paragraph["context"]) for paragraph in paragraphs for qa in paragraph["qas"])
+    elif isinstance(passage, dict) and "qas" in row:  # ReCoRD
+        entities = [passage["text"][entity["start"] : entity["end"] + 1] for entity in passage["entities"]]
+        yield from (dict(qa, passage=passage["text"], entities=entities) for qa in row["qas"])
+    elif isinstance(passage, dict):  # MultiRC
+        for i, question in enumerate(passage["questions"]):
+            shared = dict(paragraph=passage["text"], question=question["question"], idx=f"{row.where}/{i}")
+            yield from (dict(shared, answer=one["text"], label=one.get("label", -1)) for one in question["answers"])
+    elif "qas" in row:  # MRQA
+        yield from (dict(qa, context=row["context"]) for qa in row["qas"])
+    elif "3" in row:  # CoLA
+        yield dict(label=row["1"], sentence=row["3"])
+    elif "header" not in row:
+        yield row | row["target"] if isinstance(row.get("target"), dict) else row  # WSC
+
+
+def task_rows(name: str, source: Any) -> list[Row]:
+    task = TASKS[name]
+    if task.subset and "subset" in getattr(source, "column_names", []):  # much faster than row by row
+        source = source.select(np.flatnonzero(np.array(source["subset"][:]) == task.subset))
+    columns = [*task.fields, *task.label_fields, *OTHER_COLUMNS]
+    if task.headless and isinstance(source, Files) and re.match(r"[^\t]*\t[01]\t", readers.start_of(source[0])):
+        columns = [*task.headless]
+    rows = []
+    records = readers.read_rows(source, columns, only=True)
+    for row in itertools.islice(records, task.most_rows):
+        with common.blame(f"{row.where}: not in the shape of {name}"):
+            if row.get("subset", task.subset) == task.subset:
+                rows += [row if fields is row else Row(fields, row.where) for fields in flatten(row)]
+    if next(records, None):
+        say(f"{name}: dropped all past the first {len(rows):,}, as the paper does")
+    return rows
+
+
+def find_sources(name: str, args: Args) -> dict[str, Any]:
+    """The splits of a benchmark task: on the Hub, or in the folder or files under --data that bear its name."""
+    if not args.datasets:
+        return readers.find_splits(args) if args.data else demo_splits()
+    task = TASKS[name]
+    root = Path(args.data or "")
+    below = sorted([*root.glob("*"), *root.glob("*/*")]) if args.data and root.is_dir() else []
+    folders = [str(path) for path in below if path.is_dir() and re.sub(r"[\W_]", "", path.name.lower()) == name]
+    files = [path for path in below if task.subset and task.subset.lower().removesuffix("short") in path.name.lower()]
+    if files and not folders:  # as MRQA ships them: train/NewsQA.jsonl.gz, dev/NewsQA.jsonl.gz
+        val = [path for path in files if re.search("dev|val", str(path.relative_to(root)), re.I)]
+        train = [path for path in files if path not in val]
+        if len(train) != 1 or len(val) > 1:
+            raise UserError(f"which files in {root} are for {name}? Name one with --data, and one with --val_data")
+        val = [Path(args.val_data)] if args.val_data else val
+        return dict(train=Files(train), val=Files(val)) if val else dict(train=Files(train))
+    if not folders and args.data and len(args.datasets) > 1:
+        raise UserError(f"{root} has no folder for {name}")
+    sources = readers.find_splits(args, folders[0] if folders else args.data or task.hub)
+    if task.validates_on_test and "val" not in sources and "test" in sources:
+        sources["val"] = sources.pop("test")
+    return sources
+
+
+# ---- A table of your own, as a task
+
+LABEL_COLUMNS = "label labels target class category sentiment answer output".split()
+ID_COLUMN = r"(.*[ _])?id|qid|idx|index"
+DEMO_TOPICS = dict(
+    food="pizza soup bread cheese pasta salad cake rice butter chicken sandwich chocolate",
+    sport="football tennis golf hockey basketball baseball soccer rugby cricket boxing volleyball skiing",
+    music="guitar piano jazz violin opera song concert drum choir melody orchestra album",
+)
+SENTENCES = "I was thinking about {}.|Tell me more about {}.|My sister loves {}.|We talked about {} all day.".split("|")
+SENTENCES += ["Is {} popular here?", "There is a new book on {}.", "He knows nothing about {}.", "Today it is all {}."]
+
+
+def demo_splits() -> dict[str, Any]:
+    """Validation has sentences that training hasn't."""
+    rows = [
+        dict(message=sentence.format(word), label=topic)
+        for sentence in SENTENCES
+        for topic, words in DEMO_TOPICS.items()
+        for word in words.split()
     ]
-    with ExitStack() as hooks:
-        for table in tables:
-            hooks.enter_context(around(table, rewrite))
-        yield
+    return dict(train=rows[72:], val=rows[:72])
 
 
-def likelihoods_one_by_one(model: PromptT5, tree: LabelTree, encoded: dict[str, Any]) -> Tensor:
-    """`label_likelihoods` on the stock path: a pass of the decoder for each label."""
-    columns = []
-    for nodes, tokens, real in zip(tree.nodes, tree.tokens, tree.real, strict=True):
-        shifted = tree.inputs[nodes].expand(len(encoded["attention_mask"]), -1)  # (B, T)
-        of_tokens = model.log_probs(shifted, tokens, encoded).diagonal(dim1=1, dim2=2)
-        columns.append((of_tokens * real).sum(-1))
-    return torch.stack(columns, dim=1)
+def plain(label: Any) -> str:
+    """Labels are the same whatever their case, spaces, underscores and Unicode form, and +1.0 is 1."""
+    text = unicodedata.normalize("NFC", str(label)).lower().replace("_", " ")
+    return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", " ".join(text.split()))
 
 
-def head_in_parts(wanted: Tensor, head: Any, hidden: Tensor, rows: int = 256) -> Tensor:
-    """Log-probabilities of the `wanted` tokens. With many labels, all logits at once would take gigabytes."""
+def table_rows(source: Any, args: Args) -> list[Row]:
+    """A column that only some rows lack is empty there."""
+    columns = [*(args.text_fields or []), *([args.label_field] if args.label_field else LABEL_COLUMNS)]
+    rows = list(readers.read_rows(source, columns))
+    if not rows:
+        raise UserError(f"{source} is empty")
+    for column in {name for row in rows for name in row}:
+        for row in rows:
+            row.setdefault(column, "")
+    return rows
+
+
+def text_columns(rows: list[Row], label: str) -> list[str]:
+    """All but the label and ids. One with few values may be a second label, and give the first away."""
+    columns = dict.fromkeys(name for row in rows for name in row)
+    others = [name for name in columns if name != label and not re.fullmatch(ID_COLUMN + "|unnamed.*", name)]
+    few = [name for name in others if len({str(row[name]) for row in rows}) <= min(len(rows) // 2, 200)]
+    if few and len(others) > 1:
+        texts = ",".join(name for name in others if name not in few) or others[0]
+        advice = (
+            f"pass --text_fields {shlex.quote(texts)} or, to read all, --text_fields {shlex.quote(','.join(others))}"
+        )
+        raise UserError(f"{listing(few)} has few values, and may give the label away: {advice}")
+    return others
+
+
+def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
+    """`about` gets the table's Task, from its columns and the labels that occur."""
+    rows = table_rows(next(iter(sources.values())), args)
+    label = (args.label_field or next((name for name in LABEL_COLUMNS if name in rows[0]), "")).strip().lower()
+    fields = [name.lower() for name in args.text_fields or text_columns(rows, label)] if label else []
+    if not fields:
+        raise UserError(f"{rows[0].where}: pass --label_field and --text_fields; found: {', '.join(rows[0])}")
+    spellings = Counter(filter(None, (row.text(label).strip() for row in rows)))
+    spelled = {plain(word): word for word, _ in reversed(spellings.most_common())}  # the commonest spelling wins
+    is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value) for value in spelled)
+    values = sorted(spelled, key=float if is_numeric else str)
+    say(f"reading {', '.join(fields)} as the text, and {label} as the answer, with {len(values):,} values")
+    if is_numeric and len(values) > 10 and "." in "".join(values):
+        warn(f"{label} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
+    if mixes := [value for value in values if len({plain(part) for part in re.split("[|,;]", value)} & {*spelled}) > 1]:
+        warn(f"{label} has several labels in a row, as in {mixes[0]!r}, and each mix is a class: train one per label")
+
+    about["table"] = table = dict(hub="", fields=fields, labels=[], metrics=QA.split(), label_fields=[label])
+    if args.label_names:
+        indices = [str(i) for i in range(len(args.label_names))]
+        values = indices if "0" in values and {*values} <= {*indices} else values  # then a number may be absent
+        if len(args.label_names) != len(values):
+            raise UserError(f"--label_names needs a word for each of the labels {listing(values, 20)}")
+        say("labels: " + ", ".join(f"{value} is {name}" for value, name in zip(values, args.label_names, strict=True)))
+    elif not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):
+        say("these are not classes, so the answers are free text")
+        return []
+    labels = args.label_names or (values if is_numeric else [spelled[value] for value in values])
+    sizes = Counter(labels[values.index(plain(word))] for word in spellings.elements()).most_common()
+    say("rows in each class: " + listing([f"{name} {n:,}" for name, n in reversed(sizes)], 20))  # so that a typo shows
+    metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
+    table |= dict(labels=labels, values=values, metrics=metrics)
+    if 2 * sizes[-1][1] < sizes[0][1]:  # accuracy would favour a prompt that never names the rare class
+        table |= dict(metrics=metrics[::-1], positive=sizes[-1][0])
+    return []
+
+
+def find_tasks(args: Args, extra: dict[str, Any]) -> dict[str, Task]:
+    """`extra` is kept in checkpoints. A table leaves its task there."""
+    if args.datasets:
+        return {name: TASKS[name] for name in args.datasets}
+    if "table" not in extra:
+        flags = "text_fields label_field label_names"
+        extra["table"] = readers.cached(describe_table, find_sources("table", args), None, args, flags)[1]["table"]
+    task = Task(**extra["table"])
+    if len(args.text_fields or task.fields) != len(task.fields):
+        raise UserError(f"--text_fields needs a column for each that the run was trained on: {', '.join(task.fields)}")
+    return dict(table=task._replace(label_fields=[args.label_field.strip().lower()]) if args.label_field else task)
+
+
+# ---- From rows to examples
+
+
+class Example(NamedTuple):
+    source: str
+    target: str  # to train on. WSC's wrong candidates have none
+    golds: list[str]  # the right answers
+    group: str = ""  # MultiRC's question, or WSC's candidate
+    id: Any = None  # the row's own
+    source_ids: Any = ()
+    target_ids: Any = ()
+
+
+class Data(NamedTuple):
+    training: dict[str, Training]  # by task
+    scored: dict[str, dict[str, list[Example]]]  # by split, then by task
+
+
+def wording(task: Task, args: Args) -> Wording:
+    return task.t5 if args.wording == "t5" else Wording()
+
+
+def class_targets(task: Task, args: Args) -> list[str]:
+    """What T5 is to write for each of the task's labels."""
+    if args.targets == "digits":
+        return [str(task.labels.index(word) if args.classes == "ranked" else i) for i, word in enumerate(task.labels)]
+    return names(wording(task, args).labels) or [word.lower() for word in task.labels]
+
+
+def source_text(name: str, task: Task, row: Row, args: Args) -> str:
+    own = wording(task, args)
+    values = task.prepare(row) if task.prepare else {}
+    for field, column in zip(task.fields, args.text_fields or task.fields, strict=True):  # a later table may rename
+        if field not in values:
+            values[field] = row.text(column, *ALIASES.get(column, [])).strip()
+    parts = []
+    if args.add_task_prefix and task.hub:
+        parts.append(name if own.prefix is None else own.prefix)
+    if args.add_verbalizer and task.classes:  # no curly braces: T5's vocabulary lacks them
+        legend = [f"{i} is {word}" for i, word in enumerate(task.labels)] if args.targets == "digits" else task.labels
+        parts.append(f"labels: {', '.join(legend)}.")
+    for field in own.fields.split() or task.fields:
+        shown, ours = field.split("=") if own.fields and "=" in field else (field, field)
+        parts.append(f"{shown}: {own.clean(values[ours])}")
+    return " ".join(filter(None, parts))
+
+
+def label_map(task: Task) -> dict[str, str]:
+    """The label for each way that the data may write one."""
+    ways = task.labels, task.spellings, task.values or range(len(task.labels))
+    return {plain(key): label for keys in ways for key, label in zip(keys, task.labels, strict=False)}
+
+
+def gold_answers(task: Task, row: Row, labels: dict[str, str]) -> list[str]:
+    """Empty where the label is secret or blank. `labels` is the task's `label_map`."""
+    if task.hub and "token_f1" in task.metrics:
+        return list(dict.fromkeys(row.texts("answers"))) if "answers" in row else []
+    field = next((field for field in task.label_fields if field in row and field not in task.fields), None)
+    value = row.text(field).strip() if field else ""
+    if plain(value) in labels:
+        return [labels[plain(value)]]
+    if not value or (task.hub or labels) and plain(value) in ("-1", "-"):
+        return []
+    if labels:
+        raise UserError(f"{row.where}: the label {value!r} is none of: {listing(labels, 20)}")
+    return [value]
+
+
+def row_id(row: Row) -> Any:
+    found = next((row[name] for name in row if re.fullmatch(ID_COLUMN, name)), None)
+    return found if isinstance(found, int | str | dict | None) else str(found)
+
+
+def has_text(task: Task, row: Row, args: Args) -> bool:
+    return bool(task.hub) or any(row.text(column).strip() for column in args.text_fields or task.fields)
+
+
+def read_examples(name: str, task: Task, split: str, source: Any, args: Args) -> list[Example]:
+    rows = task_rows(name, source) if task.hub else table_rows(source, args)
+    labels = label_map(task)
+    if split == "test" and not any(gold_answers(task, row, labels) for row in rows):
+        say(f"{name} test: dropped all {len(rows):,}, which have no labels; see --hold_out_test")
+        return []
+    blank = [row for row in rows if not has_text(task, row, args)]
+    if len(blank) == len(rows):
+        raise UserError(f"{name} {split}: no row has any text in {', '.join(task.fields)}: see --text_fields")
+    if blank:
+        warn(f"{name} {split}: {len(blank):,} of {len(rows):,} rows have no text, the first at {blank[0].where}")
+    targets = dict(reversed([*zip(task.labels, class_targets(task, args), strict=True)]))
+    examples = []
+    for row in readers.naming_columns(name, rows):
+        golds = gold_answers(task, row, labels)
+        if not golds:
+            raise UserError(f"{row.where}: no value for the label (-1 stands for none); found: {', '.join(row)}")
+        target = task.target(row, golds[0]) if task.target else targets.get(golds[0], golds[0])
+        group = task.group(row) if task.group else ""
+        examples.append(Example(source_text(name, task, row, args), target, golds, group, row_id(row)))
+    return examples
+
+
+def grouped(examples: list[Example]) -> list[list[Example]]:
+    """The answers to one MultiRC question stay together."""
+    return [list(group) for _, group in itertools.groupby(examples, lambda example: example.group or id(example))]
+
+
+def split_examples(name: str, task: Task, sources: dict[str, Any], args: Args, about: dict) -> dict[str, list[Example]]:
+    groups = {split: grouped(read_examples(name, task, split, source, args)) for split, source in sources.items()}
+    inputs = {split: [group[0].source for group in groups[split]] for split in groups}
+    rows = sum(map(len, groups.get("train", [])))
+    if task.classes and rows < 200 and not args.hold_out_test and len(args.datasets or []) < 2:
+        inputs.setdefault("val", [])  # with under 20 rows to choose by, chance would pick the best weights
+    classes = [group[0].golds[0] for group in groups.get("train", [])] if task.classes else []
+    places = readers.divide(inputs, about, args.seed, 0.1, classes)
+    for group, place in zip(groups.pop("train", []), places, strict=True):
+        groups.setdefault(place, []).append(group)
+    if args.hold_out_test and not groups.get("test"):
+        whole = groups["val"]
+        held = set(common.permutation(len(whole), 0, 2**31)[: math.ceil(len(whole) / 2)].tolist())
+        groups["val"] = [group for i, group in enumerate(whole) if i not in held]
+        groups["test"] = [group for i, group in enumerate(whole) if i in held]
+    return {split: [*itertools.chain(*groups[split])] for split in readers.SPLITS if groups.get(split)}
+
+
+def mixed_sample(title: str, examples: list[Example], most: int | None) -> list[Example]:
+    """With each class in its share, since a file may be sorted by class."""
+    if most and len(examples) > most:
+        groups = sorted(grouped(examples), key=lambda group: group[0].golds)
+        count = math.ceil(most * len(groups) / len(examples))
+        picks = ((np.arange(count) + 0.5) * len(groups) / count).astype(int)
+        chosen = {id(example) for i in picks for example in groups[i]}
+        examples = sorted(examples, key=lambda example: id(example) not in chosen)
+    return readers.first_of(title, examples, most)
+
+
+def with_tokens(title: str, task: Task, examples: list[Example], tokenizer: Any, args: Args) -> Iterator[Example]:
+    S = args.max_source_length
+    T = args.max_target_length
+    tail = min(wording(task, args).tail, S // 2)
+    cut = 0
+    for chunk in common.chunks(examples, 1000):
+        sources = readers.encode(tokenizer, [readers.clip(example.source, S) for example in chunk])
+        targets = readers.encode(tokenizer, [readers.clip(example.target, T) for example in chunk])
+        for example, source, target in zip(chunk, sources, targets, strict=True):
+            cut += len(source) > S or len(target) > T
+            target = target[:-1][: T - 1] + target[-1:] if example.target else []  # the end token stays
+            yield example._replace(source_ids=source[:-tail][: S - tail] + source[-tail:], target_ids=target)
+    if title:
+        say(f"{title}: kept {len(examples):,}, truncated {cut:,} of them")
+
+
+def encode_labels(task: Task, tokenizer: Any, args: Args) -> list[list[int]]:
+    """The tokens of each class, in the order of `task.classes`."""
+    targets = [class_targets(task, args)[task.labels.index(label)] for label in task.classes]
+    labels = readers.encode(tokenizer, targets)
+    for target, ids in zip(targets, labels, strict=True):
+        if len(ids) > args.max_target_length or plain(tokenizer.decode(ids, skip_special_tokens=True)) != plain(target):
+            raise UserError(f"T5 can't write the label {target!r}: pass --label_names, or --targets digits")
+    return labels
+
+
+def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
+    """A task's training sources and targets in turn. `about` gets their classes, and the examples that are scored."""
+    name = args.name
+    task = find_tasks(args, dict(table=args.table))[name]
+    labels = encode_labels(task, tokenizer, args)
+    splits = split_examples(name, task, sources, args, about)
+    first = next(iter(splits.values()))
+    readers.check_unknown(f"{name}'s texts", [re.sub(r"\S+: ", "", e.source[:1000]) for e in first], tokenizer)
+    readers.check_unknown(f"{name}'s answers", [example.target for example in first], tokenizer)
+    training = [example for example in splits.pop("train", []) if example.target]
+    if "val" not in splits and training:
+        say(f"{name} has too few rows to hold any out. All are trained on, and the last weights are kept")
+        splits["train"] = training
+    about["classes"] = [task.classes.index(example.golds[0]) if task.classes else 0 for example in training]
+    about["longest"] = max(map(len, labels), default=0)  # generation stops there
+    for example in with_tokens(f"{name} train" * bool(training), task, training, tokenizer, args):
+        about["longest"] = max(about["longest"], len(example.target_ids))
+        yield "train", example.source_ids
+        yield "train", example.target_ids
+    about["scored"] = {}
+    for split, examples in splits.items():
+        sample = mixed_sample(f"{name} {split}", examples, args.eval_examples)
+        about["scored"][split] = list(
+            with_tokens(f"{name} {split}" * (split != "train"), task, sample, tokenizer, args)
+        )
+    watched = about["scored"].get("val") or about["scored"].get("train", [])
+    about["examples"] = common.digest([example[:2] for example in training + watched])
+
+
+def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, dict[str, Any]]:
+    """The splits, and their fingerprints. `extra` gains the length of each task's longest target."""
+    flags = "datasets text_fields label_field targets wording classes add_task_prefix add_verbalizer seed"
+    flags += " max_source_length max_target_length hold_out_test eval_examples"
+    data = Data({}, {})
+    abouts = []
+    for name in find_tasks(args, extra):
+        stored, about = readers.cached(
+            tokenise, find_sources(name, args), tokenizer, args, flags, name=name, table=extra.get("table")
+        )
+        if common.trains(args):
+            if "train" not in stored:
+                raise UserError(f"no training example of {name} is left")
+            data.training[name] = Training(stored["train"][::2], stored["train"][1::2], np.array(about["classes"]))
+            extra["longest"] = extra.get("longest", {}) | {name: about["longest"]}
+        for split, examples in about["scored"].items():
+            data.scored.setdefault(split, {})[name] = [Example(*fields) for fields in examples]
+        abouts.append(about)
+    if len(abouts) > 1:
+        held = [about["hold_out"] for about in abouts if "hold_out" in about]
+        about |= dict(examples=common.digest([about["examples"] for about in abouts]), hold_out=held or None)
+    return data, about
+
+
+# ---- Building the model, and a shorter way through T5's layers
+
+
+def build_model(args: Args) -> PromptT5:
+    config = common.from_pretrained(transformers.AutoConfig, args.model, args)
+    if "t5" not in config.model_type or "gemma" in config.model_type:
+        raise UserError(f"--model {args.model} is a {config.model_type}, not a T5: try google-t5/t5-small")
+    config.dropout_rate = args.dropout
+    if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
+        config.decoder_start_token_id = config.pad_token_id
+    lm = common.load_model(transformers.AutoModelForSeq2SeqLM, args, frozen=True, config=config)
+    common.keep_head_precise(lm)
+    model = PromptT5(lm, args).eval()
+    choose_fast_path(model)
+    return model
+
+
+@torch.no_grad()
+def choose_fast_path(model: PromptT5) -> None:
+    """It is taken only if it gives this very model's result. In fp16 the stock layers guard against overflow."""
+    source = torch.arange(10, 26).view(2, 8)
+    outputs = []
+    with suppress(AttributeError, TypeError), common.autocast(model.args, source.device):  # as LongT5's layers raise
+        for model.is_fast in (False, True):
+            outputs.append(model.decode(source[:, :3], model.encode(source, source < 23)).float())
+    error = (outputs[1] - outputs[0]).norm() / outputs[0].norm() if len(outputs) == 2 else math.inf
+    model.is_fast = bool(error < dict(fp32=1e-4, bf16=0.05, fp16=0)[model.args.dtype])
+
+
+def as_stock(encoded: Encoded) -> dict[str, Any]:
+    return dict(encoder_outputs=(encoded.states,), attention_mask=encoded.mask.long())
+
+
+def run_encoder(model: PromptT5, x: Tensor, mask: Tensor) -> Tensor:
+    encoder = model.lm.encoder
+    if not model.is_fast or model.args.compile:  # it is the stock layers that are compiled
+        return encoder(inputs_embeds=x, attention_mask=mask.long()).last_hidden_state
+    # All layers share one bias, which gives the positions. The padding is hidden in that, and not again in each layer.
+    bias = position_bias(encoder, x).where(mask[:, None, None], -math.inf)  # (B, heads, L + S, L + S)
+    return run_layers(encoder, x, bias)
+
+
+def run_decoder(model: PromptT5, x: Tensor, encoded: Encoded, tree: LabelTree | None) -> Tensor:
+    lm = model.lm
+    if not model.is_fast:  # by a hook, so as not to miss the rescaling that T5 has and Flan-T5 lacks
+        read = []
+        with common.hooked(lm.lm_head, before=lambda hidden: read.append(hidden) or hidden[:, :0]):  # type: ignore[func-returns-value]
+            lm(**as_stock(encoded), decoder_inputs_embeds=x, use_cache=False)
+        return read[0]
+    bias = position_bias(lm.decoder, x)  # (1, heads, T, T)
+    sees = torch.ones_like(bias[0, 0], dtype=torch.bool).tril()
+    if tree:  # each node has the position of its depth, and sees only its own branch
+        bias = bias[:, :, tree.depths[:, None], tree.depths]
+        sees = tree.sees
+    hidden = run_layers(lm.decoder, x, bias.where(sees, -math.inf), encoded)
+    return hidden * lm.config.d_model**-0.5 if getattr(lm.config, "scale_decoder_outputs", False) else hidden
+
+
+def position_bias(stack: Any, x: Tensor) -> Tensor:
+    bias = stack.block[0].layer[0].SelfAttention.compute_bias(x.shape[1], x.shape[1]).contiguous()
+    return bias.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else bias
+
+
+def run_layers(stack: Any, x: Tensor, bias: Tensor, encoded: Encoded | None = None) -> Tensor:
+    def normed(norm: Any, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon).to(norm.weight.dtype)
+
+    x = stack.dropout(x)
+    for block in stack.block:
+        first, middle, last = block.layer[0], block.layer[1], block.layer[-1]
+        h = normed(first.layer_norm, x)
+        x = x + first.dropout(attend(first.SelfAttention, h, h, bias))
+        if encoded:
+            h = normed(middle.layer_norm, x)
+            x = x + middle.dropout(attend(middle.EncDecAttention, h, encoded.states, encoded.mask[:, None, None]))
+        x = x + last.dropout(last.DenseReluDense(normed(last.layer_norm, x)))
+    return stack.dropout(normed(stack.final_layer_norm, x))
+
+
+def attend(attention: Any, y: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    """From the (B, T, d) `y` to the (B, L + S, d) `x`. Where T is small, the products go in another order:
+
+    q (x K)^T is (q K^T) x^T, and p (x V) is (p x) V. So K and V meet the few targets, and not the whole source.
+    """
+    heads = (attention.n_heads, -1)
+    q = attention.q(y).unflatten(2, heads)  # (B, T, heads, width)
+    options: dict[str, Any] = dict(attn_mask=mask, dropout_p=attention.dropout * attention.training, scale=1.0)
+    if x is y or 2 * q.shape[1] > q.shape[3]:
+        k, v = (linear(x).unflatten(2, heads).transpose(1, 2) for linear in (attention.k, attention.v))
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
+    else:
+        k, v = (linear.weight.unflatten(0, heads) for linear in (attention.k, attention.v))  # (heads, width, d)
+        q = torch.einsum("bthw,hwd->bthd", q, k)
+        read = F.scaled_dot_product_attention(q.flatten(1, 2)[:, None], x[:, None], x[:, None], **options)
+        out = torch.einsum("bthd,hwd->bthw", read.reshape(q.shape), v)
+    return attention.o(out.flatten(2))
+
+
+def log_probs_of(wanted: Tensor, hidden: Tensor, lm: Any) -> Tensor:
+    """Of the `wanted` tokens, 256 rows at a time. With many labels, all logits at once would take gigabytes."""
 
     def of_rows(part: Tensor) -> Tensor:
-        return head(part).float().log_softmax(-1)[:, wanted]
+        return lm.lm_head(part).log_softmax(-1)[:, wanted]
 
-    *parts, last = hidden.flatten(0, 1).split(rows)
+    *parts, last = hidden.flatten(0, 1).split(256)
     done = [checkpoint(of_rows, part, use_reentrant=False) for part in parts]
     return torch.cat([*done, of_rows(last)]).unflatten(0, hidden.shape[:2])
 
 
-class Classes(NamedTuple):
-    labels: list[str]
-    tree: LabelTree
+def likelihoods_one_by_one(model: PromptT5, tree: LabelTree, encoded: Encoded) -> Tensor:
+    """`label_likelihoods` on the stock path: a pass of the decoder for each label."""
+    columns = []
+    for nodes, tokens, real in zip(tree.nodes, tree.tokens, tree.real, strict=True):
+        hidden = model.decode(tree.inputs[nodes].expand(len(encoded.mask), -1), encoded)  # (B, T, d)
+        columns.append((log_probs_of(tokens, hidden, model.lm).diagonal(dim1=1, dim2=2) * real).sum(-1))
+    return torch.stack(columns, dim=1)
 
 
-def ranked_classes(model: PromptT5, tokenizer: Any, spec: Task) -> Classes:
-    return Classes(spec.classes, label_tree(encode_labels(spec, tokenizer, model.args), model))
+# ---- Scores
+
+DETERMINERS = "a an the few her his each every many much my our some that their these this those which whose your"
 
 
-def is_ranked(spec: Task, args: Args) -> bool:
-    return args.classes == "ranked" and bool(spec.classes)
+def correlation(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x * 1.0) and np.ptp(y * 1.0) else 0.0
 
 
-class CrossAttention(nn.Module):
-    """T5's cross-attention with its products in another order, since targets are short and sources long.
-
-    q (x K)^T is (q K^T) x^T, and p (x V) is (p x) V: so K and V meet the T targets, not the L + S source positions.
-    """
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.q = stock.q
-        self.k = stock.k
-        self.v = stock.v
-        self.o = stock.o
-        self.heads = (stock.n_heads, -1)
-        self.dropout = stock.dropout
-
-    def forward(self, y: Tensor, key_value_states: Tensor, mask: Tensor | None, **_: Any) -> tuple[Tensor, None, None]:
-        x = key_value_states  # (B, L + S, d)
-        q = self.q(y).unflatten(2, self.heads)  # (B, T, heads, width)
-        mask = None if mask is None else mask[:, :, :1]  # the same for every query
-        dropout = self.dropout if self.training else 0.0
-        options: dict[str, Any] = dict(attn_mask=mask, dropout_p=dropout, scale=1.0)
-        if 2 * q.shape[1] > q.shape[3]:  # for a long target, the usual order is cheaper
-            k, v = (linear(x).unflatten(2, self.heads).transpose(1, 2) for linear in (self.k, self.v))
-            out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
-        else:
-            k, v = (linear.weight.unflatten(0, self.heads) for linear in (self.k, self.v))  # (heads, width, d)
-            q = torch.einsum("bthw,hwd->bthd", q, k)
-            read = F.scaled_dot_product_attention(q.flatten(1, 2)[:, None], x[:, None], x[:, None], **options)
-            out = torch.einsum("bthd,hwd->bthw", read.reshape(q.shape), v)
-        return self.o(out.flatten(2)), None, None
+def ranks(x: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.sort(x), x, "left") + np.searchsorted(np.sort(x), x, "right")  # ties share their mean
 
 
-def mask_once(encoder: Any) -> list[Any]:
-    """All layers share the first one's position bias. Hide the padding in that, and not again in each layer."""
-
-    def fold(attention: Any, inputs: Any, named: dict[str, Any]) -> None:
-        mask = named.pop("mask")
-        if named["position_bias"] is None:
-            x = inputs[0]  # (B, L + S, d)
-            bias = attention.compute_bias(x.shape[1], x.shape[1]).contiguous()  # (1, heads, L + S, L + S)
-            if torch.is_autocast_enabled(x.device.type):  # or each layer would cast it
-                bias = bias.to(torch.get_autocast_dtype(x.device.type))
-            named["position_bias"] = bias if mask is None else bias.where(mask, -math.inf)
-
-    return [block.layer[0].SelfAttention.register_forward_pre_hook(fold, with_kwargs=True) for block in encoder.block]
+def f1(said: np.ndarray, true: np.ndarray) -> float:
+    return 2 * (said & true).sum() / max(said.sum() + true.sum(), 1)
 
 
-@torch.no_grad()
-def prove_tricks(model: PromptT5) -> None:
-    """Keep each of the three only if it gives this very model's result."""
-    lm = model.lm
-    args = model.args
-    source = torch.arange(10, 26).view(2, 8)
-    mask = source < 23  # the second row is padded
-    tree = label_tree([[11, 12, 1], [11, 13, 1], [14, 1]], model)
-
-    def states() -> Tensor:
-        encoded = model.encode(source, mask)
-        x = model.embed(source[:, :2])
-        return lm(**encoded, decoder_inputs_embeds=x, use_cache=False).logits
-
-    with common.autocast(args, source.device):
-        if lm.config.model_type == "t5":
-            stock = states()
-            hooks = []
-            with speed.Proof("masking the encoder once", args) as proof:
-                hooks = mask_once(lm.encoder)
-                proof.check(states(), stock)
-            if not proof.holds or args.compile:  # hooks would keep its layers from sharing a graph
-                for hook in hooks:
-                    hook.remove()
-
-            own = {block.layer[1]: block.layer[1].EncDecAttention for block in lm.decoder.block}
-            with speed.Proof("the reordered cross-attention", args) as proof:
-                for layer, attention in own.items():
-                    layer.EncDecAttention = CrossAttention(attention).eval()
-                proof.check(states(), stock)
-            if not proof.holds:
-                for layer, attention in own.items():
-                    layer.EncDecAttention = attention
-
-        with speed.Proof("ranking all labels in one pass", args) as proof:
-            encoded = model.encode(source, mask)
-            lm.follows_trees = True
-            proof.check(model.label_likelihoods(tree, encoded), likelihoods_one_by_one(model, tree, encoded))
-        lm.follows_trees = proof.holds
+def as_numbers(texts: np.ndarray) -> np.ndarray:
+    return np.array([float(text) if re.fullmatch(r"[0-5](\.\d*)?", text) else -1 for text in texts])
 
 
-def build_model(args: Args) -> PromptT5:
-    from transformers import AutoConfig, AutoModelForSeq2SeqLM
+def exact_words(text: str) -> list[str]:
+    """For a user's own answers, where 3.5 is not 35 and -5 is not 5."""
+    return re.findall(r"-?\d+(?:[.,:/]\d+)*|\w+|[^\w\s.,!?]", unicodedata.normalize("NFC", text).lower())
 
-    with common.blame(f"can't load --model {args.model} {advice_on(args.model)}"):
-        config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
-    if "t5" not in config.model_type or "gemma" in config.model_type:
-        raise UserError(f"--model {args.model} is a {config.model_type}, not a T5: try google-t5/t5-small")
-    if args.dropout is not None:
-        config.dropout_rate = args.dropout
-    lm = frozen(AutoModelForSeq2SeqLM, args.model, args, config=config)
-    if getattr(lm.config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
-        lm.config.decoder_start_token_id = lm.config.pad_token_id
-    keep_head_precise(lm)
-    model = PromptT5(lm, args)
-    prove_tricks(model)
-    return model
+
+def measure(metric: str, task: Task, answers: list[str], examples: list[Example]) -> float:
+    """From 0 to 1."""
+    ours = np.array(answers, object)
+    golds = np.array([example.golds[0] for example in examples], object)
+    right = ours == golds
+    pairs = zip(answers, examples, strict=True)
+    split = readers.answer_words if task.hub else exact_words
+    match metric:
+        case "accuracy":
+            return right.mean()
+        case "f1" | "matthews":
+            true = golds == (task.positive or task.labels[-1])
+            said = right == true  # an answer that is no label counts as the wrong one
+            return f1(said, true) if metric == "f1" else correlation(said, true)
+        case "macro_f1":
+            seen = [label for label in task.classes if label in ours or label in golds]
+            return np.mean([f1(ours == label, golds == label) for label in seen]).item()
+        case "question_exact_match":
+            questions = [example.group for example in examples]
+            return 1 - len(set(itertools.compress(questions, ~right))) / len(set(questions))
+        case "pearson":
+            return correlation(as_numbers(ours), as_numbers(golds))
+        case "spearman":
+            return correlation(ranks(as_numbers(ours)), ranks(as_numbers(golds)))
+        case "token_f1":
+            best = [max(readers.overlap_f1(split(answer), split(gold)) for gold in e.golds) for answer, e in pairs]
+            return sum(best) / len(best)
+        case "exact_match":
+            return sum(split(answer) in map(split, example.golds) for answer, example in pairs) / len(answers)
+    raise UserError(f"there is no metric named {metric}")
+
+
+SHORT_NAMES = dict(macro_f1="f1", token_f1="f1", question_exact_match="exact_match")  # as the results have them
+
+
+def score(task: Task, answers: list[str], examples: list[Example]) -> dict[str, float]:
+    """The task's metrics, from 0 to 100."""
+    return {SHORT_NAMES.get(name, name): 100 * float(measure(name, task, answers, examples)) for name in task.metrics}
+
+
+def report_classes(title: str, task: Task, answers: list[str], examples: list[Example]) -> None:
+    """Precision and recall for each class, and the commonest confusions."""
+    golds = [example.golds[0] for example in examples]
+    pairs = Counter(zip(golds, answers, strict=True))
+    width = max(map(len, [title, *task.labels]))
+    say(f"{title:<{width}}  precision  recall   rows")
+    for label in dict.fromkeys(task.labels):
+        precision, recall = (100 * pairs[label, label] / max(side.count(label), 1) for side in (answers, golds))
+        say(f"{label:<{width}}{precision:>11.1f}{recall:>8.1f}{golds.count(label):>7,}")
+    confusions = [f"{gold} taken for {said} {n:,} times" for (gold, said), n in pairs.most_common() if gold != said]
+    say("commonest confusions: " + ("; ".join(confusions[:5]) or "none"))
+
+
+def interpret(task: Task, output: str, example: Example, written: dict[str, str]) -> str:
+    """What T5 wrote, as a label's word if `written` has one for it. On WSC: whether it names the candidate."""
+    if task.names_referent and example.group:
+        said, asked = (set(readers.answer_words(text, DETERMINERS)) for text in (output, example.group))
+        return str(bool(said) and (said <= asked or asked <= said)).lower()
+    return written.get(plain(output), output.strip())
 
 
 # ---- Evaluation and generation
 
 
-def eval_batches(model: PromptT5, examples: list[Example]) -> Iterator[tuple[Sequence[int], Batch]]:
-    """This rank's batches, of like lengths, with the numbers of their examples."""
-    size = model.args.eval_batch_size or model.args.batch_size
-    by_length = sorted(range(len(examples)), key=lambda i: -len(examples[i].source_ids))
-    model.eval()
-    for rows in progress(common.share(chunks(by_length, size)), "evaluating"):
-        yield rows, collate([examples[i] for i in rows], model.lm)
+class Answer(NamedTuple):
+    label: str  # or free text
+    probabilities: dict[str, float]  # empty if no classes were ranked
 
 
 @torch.no_grad()
-def predict(model: PromptT5, tokenizer: Any, examples: list[Example], longest: int) -> tuple[list[str], float]:
-    """T5's output for each example, in order, on every rank, and the summed loss. The encoder runs once for both."""
-    loss = torch.zeros((), dtype=torch.float64, device=model.lm.device)
-    done = list[tuple[int, str]]()
-    for rows, batch in eval_batches(model, examples):
-        with common.autocast(model.args, model.lm.device):
-            encoded = model.encode(batch.source, batch.mask)
-            if len(batch.targets) and model.use_prompts:
-                loss += model(batch, encoded)
-            tokens = model.generate(batch.source, batch.mask, longest, encoded)
-        done += zip(rows, tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True)
-    return [output for _, output in sorted(common.gather(done))], common.total(loss.item())[0]
-
-
-@torch.no_grad()
-def likelihoods_of(model: PromptT5, tree: LabelTree, examples: list[Example]) -> Tensor:
-    """(examples, K), in order, on every rank."""
-    done: list[tuple[int, list[float]]] = []
-    for rows, batch in eval_batches(model, examples):
-        with common.autocast(model.args, model.lm.device):
-            likelihoods = model.label_likelihoods(tree, model.encode(batch.source, batch.mask))
-        done += zip(rows, likelihoods.tolist(), strict=True)
-    return torch.tensor([row for _, row in sorted(common.gather(done))], dtype=torch.float64)
-
-
-def answer_task(
-    model: PromptT5, tokenizer: Any, name: str, examples: list[Example], extra: Extra, rank: bool = False
-) -> Answers:
-    """`rank` asks for probabilities even where the run's classes are written."""
+def answer(
+    model: PromptT5, tokenizer: Any, name: str, examples: list[Example], with_probabilities: bool = False
+) -> tuple[list[Answer], float]:
+    """To each example, in order, on every rank, and the summed loss of writing the targets."""
     args = model.args
-    spec = find_tasks(args, extra)[name]
-    probabilities = []
-    if is_ranked(spec, args) or rank and spec.classes:
-        labels, tree = ranked_classes(model, tokenizer, spec)
-        likelihoods = likelihoods_of(model, tree, examples)
-        probabilities = [dict(zip(labels, row, strict=True)) for row in likelihoods.softmax(-1).tolist()]
-    if is_ranked(spec, args):
-        golds = [(i, labels.index(example.golds[0])) for i, example in enumerate(examples) if example.golds]
-        loss = -sum(float(likelihoods[gold]) for gold in golds)
-        return Answers([labels[k] for k in likelihoods.argmax(-1).tolist()], probabilities, loss)
-    longest = extra.get("longest", {}).get(name, args.max_target_length)  # anything longer is no label
-    if not spec.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
-        gold = max(len(example.target_ids) for example in examples)
+    task = find_tasks(args, model.extra)[name]
+    ranks_labels = is_ranked(task, args) or with_probabilities and task.classes
+    tree = label_tree(encode_labels(task, tokenizer, args), model) if ranks_labels else None
+    written = dict(zip(map(plain, class_targets(task, args)), task.labels, strict=True))
+    longest = model.extra.get("longest", {}).get(name, args.max_target_length)  # anything longer is no label
+    if not task.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
+        gold = max((len(example.target_ids) for example in examples), default=0)
         longest = 2 * max(longest, gold) if gold else args.max_target_length
-    longest = min(longest, args.max_target_length)
-    if not model.use_prompts:
-        longest += 8  # stock T5 may spell a label at greater length than we do
-    outputs, loss = predict(model, tokenizer, examples, longest)
-    labels = [interpret(name, spec, *pair, args) for pair in zip(outputs, examples, strict=True)]
-    return Answers(labels, probabilities, loss)
+    longest = min(longest, args.max_target_length) + 8 * (not model.use_prompts)  # stock T5 may spell a label otherwise
+
+    loss = 0.0
+    done = []
+    model.eval()
+    by_length = sorted(range(len(examples)), key=lambda i: -len(examples[i].source_ids))
+    for rows in common.progress(
+        common.share(common.chunks(by_length, args.eval_batch_size or args.batch_size)), "answering"
+    ):
+        batch = collate([examples[i].source_ids for i in rows], [examples[i].target_ids for i in rows], model.lm)
+        with common.autocast(args, model.lm.device):
+            encoded = model.encode(batch.source, batch.mask)
+            likelihoods = model.label_likelihoods(tree, encoded).double().cpu() if tree else torch.zeros(len(rows), 0)
+            if not is_ranked(task, args):
+                loss += float(model(batch, encoded)) if len(batch.targets) else 0
+                tokens = model.generate(batch.source, batch.mask, longest, encoded)
+        for row, i in enumerate(rows):
+            if is_ranked(task, args):
+                label = task.classes[likelihoods[row].argmax()]
+                loss -= sum(float(likelihoods[row, task.classes.index(gold)]) for gold in examples[i].golds)
+            else:
+                label = interpret(task, tokenizer.decode(tokens[row], skip_special_tokens=True), examples[i], written)
+            done.append((i, Answer(label, dict(zip(task.classes, likelihoods[row].softmax(0).tolist(), strict=False)))))
+    return [found for _, found in sorted(common.gather(done))], common.total(loss)
+
+
+def key(split: str, name: str, metric: str, args: Args) -> str:
+    metric = SHORT_NAMES.get(metric, metric)
+    return f"{split}_{name}_{metric}" if len(args.datasets or []) > 1 else f"{split}_{metric}"
 
 
 def evaluate(
-    model: PromptT5, tokenizer: Any, split: str, tasks: dict[str, list[Example]], extra: Extra
-) -> tuple[dict[str, float], dict[str, list[str]]]:
+    model: PromptT5, tokenizer: Any, split: str, data: Data
+) -> tuple[dict[str, float], dict[str, list[Answer]]]:
     """The metrics under their keys, and each task's answers."""
-    answers = {name: answer_task(model, tokenizer, name, examples, extra) for name, examples in tasks.items()}
-    return scoring.split_metrics(split, tasks, answers, model.args, extra), {
-        name: answers[name].labels for name in tasks
-    }
+    tasks = find_tasks(model.args, model.extra)
+    count = sum(len(example.target_ids) for examples in data.scored[split].values() for example in examples)
+    metrics = {f"{split}_loss": 0.0}
+    answers = {}
+    for name, examples in data.scored[split].items():
+        answers[name], loss = answer(model, tokenizer, name, examples)
+        metrics[f"{split}_loss"] += loss / max(count, 1)
+        scores = score(tasks[name], [found.label for found in answers[name]], examples)
+        metrics |= {key(split, name, metric, model.args): value for metric, value in scores.items()}
+    return metrics, answers
 
 
-def validate(model: PromptT5, tokenizer: Any, data: Data, extra: Extra) -> tuple[dict[str, float], float]:
+def validate(model: PromptT5, tokenizer: Any, data: Data) -> tuple[dict[str, float], float]:
     """The best checkpoint has the best mean of the tasks' first metrics. The loss settles a tie."""
-    metrics = evaluate(model, tokenizer, "val", data["val"], extra)[0]
-    tasks = find_tasks(model.args, extra)
-    firsts = [metrics[key("val", name, spec.metrics[0], model.args)] for name, spec in tasks.items()]
-    return metrics, float(np.mean(firsts)) - 1e-6 * metrics["val_loss"]
+    split = "val" if "val" in data.scored else "train"
+    metrics, _ = evaluate(model, tokenizer, split, data)
+    tasks = find_tasks(model.args, model.extra)
+    firsts = [metrics[key(split, name, task.metrics[0], model.args)] for name, task in tasks.items()]
+    return metrics, float(np.mean(firsts)) - 1e-6 * metrics[f"{split}_loss"]
 
 
 def without_prompts(model: PromptT5) -> PromptT5:
@@ -700,84 +1251,97 @@ def without_prompts(model: PromptT5) -> PromptT5:
     return bare
 
 
-def check_writing(model: PromptT5, tokenizer: Any, name: str, spec: Task, examples: list[Example]) -> None:
-    """Stock peft can't rank labels, so the export is of use only if T5 also writes them."""
-    longest = max(map(len, encode_labels(spec, tokenizer, model.args)))
-    outputs, _ = predict(model, tokenizer, examples, longest)
-    labels = [interpret(name, spec, *pair, model.args) for pair in zip(outputs, examples, strict=True)]
-    junk = sum(label not in spec.labels for label in labels)
-    if 10 * junk > len(labels):
-        problem = f"on {junk} of {len(labels)} rows T5 writes no label, and neither will peft's generate on the export"
-        warn(f"{name}: {problem}. Use `classify`, train for longer or raise --writing_weight")
+def details(found: Answer, example: Example) -> dict[str, Any]:
+    known = dict(probabilities=found.probabilities or None, id=example.id)
+    return {name: value for name, value in known.items() if value is not None}
 
 
-def final_results(model: PromptT5, tokenizer: Any, data: Data, extra: Extra) -> dict[str, float]:
+def final_results(model: PromptT5, tokenizer: Any, data: Data) -> dict[str, float]:
     """Each score beside those of T5 with no prompt at all, and of always giving the commonest answer."""
     args = model.args
     results = dict[str, float]()
-    for split in [split for split in ("val", "test") if data[split]]:
-        tasks = data[split]
-        lines = list[str]()
-        answers = {name: answer_task(model, tokenizer, name, examples, extra) for name, examples in tasks.items()}
-        results |= scoring.split_metrics(split, tasks, answers, args, extra)
-        untrained, _ = evaluate(without_prompts(model), tokenizer, split, tasks, extra)
-        for name, examples in tasks.items():
-            spec = find_tasks(args, extra)[name]
-            if spec.labels:
-                scoring.report_classes(f"{name} {split}", spec, answers[name].labels, examples)
-            if is_ranked(spec, args) and split == "val":
-                check_writing(model, tokenizer, name, spec, examples[:32])
+    for split in data.scored:
+        metrics, answers = evaluate(model, tokenizer, split, data)
+        untrained, _ = evaluate(without_prompts(model), tokenizer, split, data)
+        results |= metrics
+        lines = []
+        for name, examples in data.scored[split].items():
+            task = find_tasks(args, model.extra)[name]
+            if task.labels:
+                report_classes(f"{name} {split}", task, [found.label for found in answers[name]], examples)
             commonest = Counter(example.golds[0] for example in examples).most_common(1)[0][0]
-            for metric, majority in score(spec, [commonest] * len(examples), examples).items():
+            for metric, majority in score(task, [commonest] * len(examples), examples).items():
                 at = key(split, name, metric, args)
                 results |= {f"{at}_untrained": untrained[at], f"{at}_majority": majority}
-                title = f"{at} of {scoring.positive_class(spec)}" if metric == "f1" and "f1" in spec.metrics else at
-                say(f"{title}: {results[at]:.1f} (untrained T5 {untrained[at]:.1f}, majority class {majority:.1f})")
-            lines += scoring.prediction_lines(name, examples, answers[name])
+            for example, found in zip(examples, answers[name], strict=True):
+                line = dict(task=name, input=example.source, prediction=found.label, gold=example.golds)
+                lines.append(json.dumps(line | details(found, example), ensure_ascii=False) + "\n")
         common.write(Path(args.out, f"{split}_predictions.jsonl"), "".join(lines))
-    if extra.get("few"):
-        warn("there is no score to trust: those named val are of the training rows. Score others with --val_data")
-        results["val_is_train"] = 1.0
     return results
 
 
-def label_rows(model: PromptT5, tokenizer: Any, name: str, rows: list[Row], rank: bool) -> list[dict[str, Any]]:
+def only_task(model: PromptT5, name: str | None) -> tuple[str, Task]:
+    tasks = find_tasks(model.args, model.extra)
+    name = name or ",".join(tasks)
+    if name not in tasks:
+        raise UserError(f"say which of the tasks {', '.join(tasks)} is meant: with --datasets, or task= from Python")
+    return name, tasks[name]
+
+
+def label_rows(
+    model: PromptT5, tokenizer: Any, name: str, rows: list[Row], with_probabilities: bool, title: str = ""
+) -> list[dict]:
+    """A row with no text gets no label."""
     args = model.args
-    spec = find_tasks(model.args, model.extra)[name]
-    if not rows:
-        return []
-    examples = unlabelled(name, spec, rows, args)
-    answers = answer_task(model, tokenizer, name, tokenise("inputs", examples, tokenizer, args), model.extra, rank)
-    labelled: list[dict[str, Any]] = [dict(label=label) for label in answers.labels]
-    for i, line in enumerate(labelled):
-        if answers.probabilities:
-            line["probabilities"] = answers.probabilities[i]
-        if examples[i].id is not None:
-            line["id"] = examples[i].id
-    return labelled
+    name, task = only_task(model, name)
+    for column in {*map(str.lower, args.text_fields or task.fields)} & {column for row in rows for column in row}:
+        for row in rows:
+            row.setdefault(column, "")
+    lines: list[dict[str, Any]] = [dict(label=None) for _ in rows]
+    filled = [i for i, row in enumerate(rows) if row and has_text(task, row, args)]
+    examples = [Example(source_text(name, task, rows[i], args), "", [], id=row_id(rows[i])) for i in filled]
+    examples = list(with_tokens(title, task, examples, tokenizer, args))
+    answers, _ = answer(model, tokenizer, name, examples, with_probabilities)
+    for i, example, found in zip(filled, examples, answers, strict=True):
+        lines[i] = dict(label=found.label) | details(found, example)
+    return lines
 
 
-def classify(
-    model: PromptT5, tokenizer: Any, inputs: Iterable[str | dict[str, Any]], task: str | None = None
-) -> list[dict[str, Any]]:
-    """A `label` and the `probabilities` of all labels, for each text or row. `model` and `tokenizer` are load()'s."""
-    name, spec = only_task(model.args, model.extra, task)
-    column = (model.args.text_fields or spec.fields)[0]
-    rows = []
-    for i, item in enumerate([inputs] if isinstance(inputs, str | dict) else inputs):
-        rows.append(Row({column: item} if isinstance(item, str) else item, f"input {i}"))
-    return label_rows(model, tokenizer, name, rows, rank=True)
+def classify(model: PromptT5, tokenizer: Any, inputs: Any, task: str | None = None) -> list[dict[str, Any]]:
+    """A `label` and the `probabilities` of all labels, for each text, dict or row of a DataFrame."""
+    name, found = only_task(model, task)
+    column = (model.args.text_fields or found.fields)[0]
+    items = (
+        inputs.to_dict("records")
+        if hasattr(inputs, "columns")
+        else [inputs]
+        if isinstance(inputs, str | dict)
+        else inputs
+    )
+    rows = [Row(item if isinstance(item, dict) else {column: item}, f"input {i}") for i, item in enumerate(items)]
+    return label_rows(model, tokenizer, name, rows, with_probabilities=True)
 
 
-def generate_file(model: PromptT5, tokenizer: Any, args: Args, extra: Extra) -> None:
-    model.extra = extra
-    name, spec = only_task(args, extra)
-    if args.probabilities and not spec.classes:
+def generate_file(model: PromptT5, tokenizer: Any, args: Args) -> dict[str, float]:
+    name, task = only_task(model, None)
+    if args.probabilities and not task.classes:
         raise UserError(f"--probabilities needs classes, and the answers of {name} are free text")
-    rows = read_inputs(Path(args.generate), name, spec, args)
-    for line in label_rows(model, tokenizer, name, rows, rank=args.probabilities):
+    source = Files([Path(args.generate)])
+    columns = args.text_fields or task.fields
+    rows: list[Row] = []
+    if len(columns) == 1 and not task.prepare and not readers.holds_rows(source):  # plain text, an input a line
+        rows = [Row({columns[0]: line}, f"{source}:{i}") for i, line in enumerate(readers.read_lines(source[0]), 1)]
+    else:
+        for row in task_rows(name, source) if task.hub else readers.read_rows(source, columns):
+            rows += [Row({}, row.where)] * row.blanks_above + [row]  # so that the labels line up with the table
+    for line in label_rows(model, tokenizer, name, rows, args.probabilities, args.generate):
         if common.rank() == 0:
-            print(json.dumps(line, ensure_ascii=False) if args.probabilities else " ".join(line["label"].splitlines()))
+            print(
+                json.dumps(line, ensure_ascii=False)
+                if args.probabilities
+                else " ".join((line["label"] or "").splitlines())
+            )
+    return {}
 
 
 # ---- Loading and export
@@ -787,110 +1351,124 @@ from peft import PeftModel
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 base = {base!r}  # if that was a local folder, give its path
-model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".")
+model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".").eval()
 tokenizer = AutoTokenizer.from_pretrained(base)
-output = model.generate(**tokenizer({source}, return_tensors="pt"), max_new_tokens=20)
-print(tokenizer.decode(output[0], skip_special_tokens=True))
+inputs = tokenizer({source}, truncation=True, max_length={length}, return_tensors="pt")
+"""
+WRITING = "print(tokenizer.decode(model.generate(**inputs, max_new_tokens={})[0], skip_special_tokens=True))"
+RANKING = """
+
+def surprise(label):
+    tokens = tokenizer(label, return_tensors="pt").input_ids
+    return model(**inputs, labels=tokens).loss.item() * tokens.numel()
+
+
+print(min([{}], key=surprise))  # the likeliest label, as in the scores above
 """
 OUR_USAGE = """
-import prompt_t5_ddp  # in this folder, and needs nano-methods installed. peft has no decoder prompt
+import prompt_t5_ddp  # in this folder. peft has no decoder prompt
 
 model, tokenizer = prompt_t5_ddp.load(".", model={base!r})
-print(tokenizer.decode(model.generate(**tokenizer({source}, return_tensors="pt"))[0], skip_special_tokens=True))
+print(prompt_t5_ddp.classify(model, tokenizer, [{row}], task={name!r}))
 """
 
 
 def load(
-    path: str | Path,
-    device: str | torch.device = "cpu",
-    trust_remote_code: bool = False,
-    model: str | Path | PromptT5 | None = None,
+    path: str | Path, device: Any = "cpu", trust_remote_code: bool = False, model: Any = None
 ) -> tuple[PromptT5, Any]:
     """The model and tokenizer of a run folder (its best weights), a checkpoint or an export.
 
     `model` is where the base model is now, if it has moved. Or it is another prompt's model, as `load` gave it: then
     the two share its T5, on the device where that is, and its tokenizer.
     """
-    saved = common.read_checkpoint(path, __file__)
-    here = dict(dtype="fp32", compile=False, trust_remote_code=trust_remote_code)
-    if isinstance(model, PromptT5):
-        args = build_parser().reopen(saved, path, None, **here)
-        trained_on = saved.get("notes", {}).get("base") or weights_fingerprint(args.model, None)
-        if trained_on != model.lm.fingerprint:
+    shares_t5 = isinstance(model, PromptT5)
+    args, saved = build_parser().reopen(path, None if shares_t5 else model, trust_remote_code)
+    if shares_t5:
+        trained_on = saved["notes"].get("base") or common.describe_base(args, model.tokenizer)["base"]
+        if trained_on != common.describe_base(model.args, model.tokenizer)["base"]:
             raise UserError(f"{path} was trained on {args.model}, whose weights are not those of {model.args.model}")
+        args.model = model.args.model
         device = model.lm.device
         prompted = PromptT5(model.lm, args)
-        prompted.tokenizer = model.tokenizer
+        prompted.is_fast = model.is_fast
     else:
-        args = build_parser().reopen(saved, path, model, **here)
         prompted = build_model(args)
-        prompted.tokenizer = pretrained_tokenizer(args.model, args, split_special_tokens=True)
-    common.restore(prompted, saved)
+    prompted.tokenizer = (
+        model.tokenizer if shares_t5 else common.load_tokenizer(args.model, args, split_special_tokens=True)
+    )
     prompted.extra = saved["extra"]
+    common.restore(prompted, prompted.tokenizer, saved)
     return prompted.to(device).eval(), prompted.tokenizer
 
 
-def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
-    """A stock peft adapter, with the factors multiplied out."""
-    from peft import PromptTuningConfig
-    from safetensors.torch import save_file
-
-    config = model.lm.config
-    adapter = PromptTuningConfig(
-        task_type="SEQ_2_SEQ_LM",
-        base_model_name_or_path=base,
-        num_virtual_tokens=model.args.enc_prompt_tokens,
-        num_transformer_submodules=1,
-        token_dim=config.d_model,
-        num_layers=config.num_layers,
-        num_attention_heads=config.num_heads,
-    )
-    adapter.save_pretrained(str(folder))
-    save_file(dict(prompt_embeddings=prompt_as_fed(model)), folder / "adapter_model.safetensors")
-
-
 @torch.no_grad()
-def prompt_as_fed(model: PromptT5) -> Tensor:
-    """The (L, d) vectors that the encoder is really given, so that a change to `encode` reaches the export."""
+def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
+    """A stock peft adapter. It has what the encoder is really fed, so that a change to `encode` reaches it."""
+    import peft
+
     fed = []
-
-    def keep(encoder: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
-        fed.append(named["inputs_embeds"])
-
+    stock = copy.copy(model)
+    stock.is_fast = False
     source = torch.ones(1, 1, dtype=torch.long, device=model.lm.device)
-    with model.lm.encoder.register_forward_pre_hook(keep, with_kwargs=True), common.autocast(model.args, source.device):
-        model.encode(source, torch.ones_like(source))
-    return fed[0][0, :-1].float().clone()
+    with common.hooked(model.lm.encoder.block[0], before=lambda x, *_: fed.append(x)):
+        with common.autocast(model.args, source.device):
+            stock.eval().encode(source, source)
+    prompt = fed[0][0, :-1].float().clone()  # (L, d)
+    safetensors.torch.save_file(dict(prompt_embeddings=prompt), folder / "adapter_model.safetensors")
+    config = model.lm.config
+    sizes = dict(token_dim=config.d_model, num_layers=config.num_layers, num_attention_heads=config.num_heads)
+    sizes |= dict(num_virtual_tokens=len(prompt), num_transformer_submodules=1)
+    peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", base_model_name_or_path=base, **sizes).save_pretrained(
+        str(folder)
+    )
 
 
-def export(model: PromptT5, run: Run) -> None:
+def export(model: PromptT5, run: common.Run) -> dict[str, float]:
     args = model.args
     if args.dec_prompt_tokens and not args.export:
-        return say("no export/: peft has no decoder prompt. Use --export, or prompt_t5_ddp.load() on the run folder")
-    base = public_name(args.model) if args.export else args.model
+        say("no export/: peft has no decoder prompt. Use --export, or prompt_t5_ddp.load() on the run folder")
+    if args.dec_prompt_tokens and not args.export or common.rank() > 0:
+        return {}
+    base = common.public_name(args.model) if args.export else args.model
     inputs = ["Each input is written out with the names of its fields:", ""]
-    for name, spec in find_tasks(args, run.extra).items():
-        source = literal(blank_source(name, spec, args))
-        labels = ", ".join(f"`{literal(label)}`" for label in class_targets(spec, args))
-        inputs.append(f"- `{source}`, answered by {labels if spec.classes else 'free text'}")
-    usage = (OUR_USAGE if args.dec_prompt_tokens else USAGE).format(base=base, source=source)
-    with common.together():
-        if common.rank() == 0:
-            with run.export() as folder:
-                if not args.dec_prompt_tokens:
-                    write_adapter(model, base, folder)
-                write_readme(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library="peft")
-                if args.export:
-                    ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.")}
-                    make_portable(run, folder, ours, "lm.")
+    for name, task in find_tasks(args, run.extra).items():
+        blank = dict.fromkeys(args.text_fields or task.fields, "...") | (
+            dict(span2_index="0") if task.names_referent else {}
+        )
+        source = common.literal(source_text(name, task, Row(blank, name), args))
+        labels = [common.literal(label) for label in dict.fromkeys(class_targets(task, args))]
+        inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))
+    usage = USAGE.format(base=base, source=source, length=args.max_source_length)
+    usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
+    with common.exporting(run) as folder:
+        if args.dec_prompt_tokens:
+            usage = OUR_USAGE.format(base=base, row=common.literal(blank), name=name)
+        else:
+            write_adapter(model, base, folder)
+        common.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name="peft")
+        common.write_run_json(run, folder, run.checkpoint()["model"], {})
+    return {}
 
 
 # ---- Flags
 
 DEMO = dict(steps=100)
 TABLE = dict(lr=0.5, patience=6, repeat_rare=0.5)  # the defaults for a table of your own
-PLUMBING = "--auto_resume --saving_each_epoch --latest_ckpt_name --model_output_path --eval_in_train".split()
-PLUMBING += "--close_tqdm -c --port -p --gupids -gp".split()
+
+# The authors' main_ddp.py: what it uses where a launch line is silent, and its names for our flags.
+PAPER = dict(model="google-t5/t5-base", enc_prompt_tokens=100, prompt_init="uniform", dropout=0.1)
+PAPER |= dict(wording="plain", classes="written", targets="digits", adam_beta2=0.999, max_grad_norm=1.0)
+PAPER |= dict(scale_lr=True, batch_size=32, epochs=20.0, patience=10, seed=42)
+SPELLINGS = """
+    --model --model_name; --enc_prompt_tokens -el; --bottle_neck -bn; --data -lp --local_file_prefix; --size_limit -sl;
+    --add_verbalizer -vb; --sampling_method -sm; --steps --max_train_steps; --epochs -e --n_epochs;
+    --eval_batch_size -es;
+    --batch_size -ts --train_batch_size; --grad_accum --accumulate_steps; --schedule --lr_scheduler_type;
+    --warmup --num_warmup_steps; --out --save_ckpt_dir; --save_every --saving_steps; --init_from --load_source_path;
+    --patience --early_stopping_patience; --resume -ckpt --from_checkpoint"""
+PLUMBING = """
+    --auto_resume --saving_each_epoch --latest_ckpt_name --model_output_path --eval_in_train --close_tqdm -c --port -p
+    --gupids -gp"""
 
 
 def is_eval_mode(mode: str) -> bool:
@@ -899,126 +1477,60 @@ def is_eval_mode(mode: str) -> bool:
     return mode == "eval"
 
 
-# The reference code, main_ddp.py: what it uses where a launch line is silent, and its names for our flags.
-PAPER = dict(model="google-t5/t5-base", enc_prompt_tokens=100, prompt_init="uniform", dropout=0.1)
-PAPER |= dict(wording="plain", classes="written", targets="digits", adam_beta2=0.999, max_grad_norm=1.0)
-PAPER |= dict(scale_lr=True, batch_size=32, epochs=20.0, patience=10, seed=42)
-SPELLINGS = dict(
-    model="--model_name",
-    enc_prompt_tokens="-el",
-    bottle_neck="-bn",
-    data="-lp --local_file_prefix",
-    add_verbalizer="-vb",
-    sampling_method="-sm",
-    size_limit="-sl",
-    steps="--max_train_steps",
-    epochs="-e --n_epochs",
-    batch_size="-ts --train_batch_size",
-    grad_accum="--accumulate_steps",
-    schedule="--lr_scheduler_type",
-    warmup="--num_warmup_steps",
-    out="--save_ckpt_dir",
-    save_every="--saving_steps",
-    patience="--early_stopping_patience",
-    resume="-ckpt --from_checkpoint",
-    init_from="--load_source_path",
-    eval_batch_size="-es",
-)
-
-
-def build_parser() -> flags.Parser:
-    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
-    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+def build_parser() -> common.Parser:
+    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+    parser.set_defaults(lr=0.3, weight_decay=1e-5, dropout=0.0, eval_every=None, save_every=100)
+    parser.set_defaults(max_grad_norm=0.05)  # low, like --adam_beta2, since the first gradients are huge
+    parser.refuse("--prompt_type -pt", "the prompt is always a parameter", unless="param")
+    sharing = "--is_dynamic_share --sharing_ratio -sr --share_seed -ss --stoch_task -st"
+    parser.refuse(sharing, "all tasks share one whole prompt, and --sampling_method mixes them")
+    parser.refuse("--min_training_epoch --max_epochs_before_stop -me", "--patience stops a run early")
     # fmt: off
     flag = parser.section("model")
-    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
-    flag.base("--model", type=place, help="Hub id or folder of a T5; left out, t5-small")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
     flag("--enc_prompt_tokens", type=WHOLE, default=20, help="length of the encoder's prompt, L")
     flag("--bottle_neck", type=WHOLE, default=10, help="the prompt's rank, r; 0 is full rank")
     flag("--dec_prompt_tokens", type=WHOLE, default=0, help="length of a full-rank prompt for the decoder")
-    flag.fixed("--prompt_init", choices=["text", "uniform", "vocab"], default="text", help="uniform is the paper's")
-    flag.fixed("--prompt_text", help="to start from; left out, the task's name or a sentence of the labels")
-    flag("--wording", choices=["t5", "plain"], default="t5", was="plain", help="t5: as T5 was trained on the task")
-    flag("--classes", choices=["ranked", "written"], default="ranked", was="written", help="by likelihood, or as text")
-    flag.fixed("--dropout", type=SHARE, default=0.0, help="replaces T5's dropout rate, which is 0.1")
-    flag = parser.section("data")
-    flag.fixed("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
-    flag.free("--data", type=place, help="your table, or a folder of tasks")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag.fixed("--data_version", **flags.DATA_VERSION)
-    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag.fixed("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
-    flag.fixed("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
-    flag.fixed("--label_field", help="your answers, by name or number from 0; left out, one such as label")
-    flag.fixed("--label_names", type=names, help="words for your table's labels, in their sorted order")
-    flag.fixed("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
-    flag.fixed("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
-    flag.fixed("--add_verbalizer", **SWITCH, help="start each source with a legend of the labels")
-    flag.fixed("--max_source_length", type=flags.number(int, 2), default=256, help="the prompt doesn't count")
-    flag.fixed("--max_target_length", type=flags.number(int, 2), default=128, help="longer targets are cut")
-    flag.fixed("--sampling_method", choices=SAMPLING, default="uniform", help="tasks by n, ln n, capped n, or equally")
-    flag.fixed("--size_limit", type=COUNT, default=2**18, help="the cap on a task's size under --sampling_method t5")
-    flag.fixed("--repeat_rare", type=REAL, default=0.0, was=0.0, help="a class k times rarer is drawn k^this as often")
+    flag("--wording", choices=["t5", "plain"], default="t5", help="t5: as T5 was trained on the task")
+    flag("--classes", choices=["ranked", "written"], default="ranked", help="by likelihood, or as text")
     flag = parser.section("training")
-    flag.free("--steps", type=flags.number(int, -1), default=-1, help="updates; -1: by --epochs")
-    flag.free("--epochs", type=flags.number(float, 1e-9), default=10.0, help="over the data")
-    flag.free("--batch_size", type=COUNT, default=16, help="per micro-batch on each rank")
-    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--lr", type=REAL, default=0.3, help="peak learning rate")
-    flag.fixed("--writing_weight", type=REAL, default=0.3, help="of the usual loss, beside that among ranked labels")
-    flag.fixed("--scale_lr", **SWITCH, help="multiply --lr by the square root of the number of ranks")
-    flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
-    flag.fixed("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag.fixed("--weight_decay", type=REAL, default=1e-5, help="decoupled, on all that is trained")
-    flag.fixed("--adam_beta2", type=SHARE, default=0.95, was=0.999, help="low, since the first gradients are huge")
-    flag.fixed("--max_grad_norm", type=REAL, default=0.05, help="low, as early gradients are huge; 0 doesn't clip")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", default="out/prompt_t5_ddp", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
-    flag.free("--eval_every", type=WHOLE, help="updates between validations; left out, 25 a run")
-    flag.free("--save_every", type=WHOLE, default=100, help="updates between checkpoints; 0 is only at the end")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
-    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.once("--mode", dest="eval_only", type=is_eval_mode, default=False, help="train, or eval for --eval_only")
-    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many examples of each split")
-    flag.fixed("--eval_sample", choices=["mixed", "first"], default="mixed", was="first", help="of --eval_examples")
-    flag.once("--generate", metavar="FILE", help="label each row of this file")
-    flag.once("--probabilities", **SWITCH, help="and write JSON Lines, with each label's probability")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    flag("--prompt_init", choices=["text", "uniform", "vocab"], default="text", help="uniform is the paper's")
+    flag("--prompt_text", help="to start from; left out, the task's name or a sentence of the labels")
+    flag("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
+    flag("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
+    flag("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
+    flag("--label_field", help="your answers, by name or number from 0; left out, one such as label")
+    flag("--label_names", type=names, help="words for your table's labels, in their sorted order")
+    flag("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
+    flag("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
+    flag("--add_verbalizer", **SWITCH, help="start each source with a legend of the labels")
+    flag("--max_source_length", type=common.number(int, 2), default=256, help="the prompt doesn't count")
+    flag("--max_target_length", type=common.number(int, 2), default=128, help="longer targets are cut")
+    flag("--sampling_method", choices=SAMPLING, default="uniform", help="tasks by n, ln n, capped n, or equally")
+    flag("--size_limit", type=COUNT, default=2**18, help="the cap on a task's size under --sampling_method t5")
+    flag("--repeat_rare", type=REAL, default=0.0, help="a class k times rarer is drawn k^this as often")
+    flag("--writing_weight", type=REAL, default=0.3, help="of the usual loss, beside that among ranked labels")
+    flag("--scale_lr", **SWITCH, help="multiply --lr by the square root of the number of ranks")
+    flag("--adam_beta2", type=SHARE, default=0.95, help="how slowly Adam forgets a gradient's size")
+    flag = parser.section("free")
+    flag("--epochs", type=POSITIVE, help="over the data, where --steps is -1; left out, 10")
+    flag("--batch_size", type=COUNT, default=16, help="examples per micro-batch on each rank")
+    flag = parser.section("once")
+    flag("--mode", dest="eval_only", type=is_eval_mode, default=False, help="train, or eval for --eval_only")
+    flag("--probabilities", **SWITCH, help="--generate writes JSON Lines, with each label's probability")
     # fmt: on
-    parser.preset = lambda args: {} if args.datasets else TABLE
-    parser.paper = PAPER
-    parser.ignore(PLUMBING)
-    for name in ("--prompt_type", "-pt"):
-        parser.refuse(name, "the prompt is always a parameter", unless="param")
-    for name in ("--is_dynamic_share", "--sharing_ratio", "-sr", "--share_seed", "-ss", "--stoch_task", "-st"):
-        parser.refuse(name, "all tasks share one whole prompt, and --sampling_method mixes them")
-    for name in ("--min_training_epoch", "--max_epochs_before_stop", "-me"):
-        parser.refuse(name, "--patience stops a run early")
     return parser
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: DEMO)
+def preset(args: Args) -> dict[str, Any]:
+    return {} if args.datasets else TABLE if args.data else DEMO
 
+
+def parse_args(argv: Sequence[Any] | None = None) -> Args:
+    args, typed, given = build_parser().resolve(argv, preset, PAPER)
     args.model = args.model or "google-t5/t5-small"
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
-    if args.steps == 0:
-        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
-    if args.scale_lr and "lr" not in origin(args).inherited:  # a checkpoint's is scaled already
+    if args.scale_lr and "lr" not in given - typed:  # a checkpoint's is scaled already
         args.lr *= math.sqrt(common.world())
     if not args.enc_prompt_tokens and not args.dec_prompt_tokens:
         raise UserError("--enc_prompt_tokens 0 leaves nothing to train without --dec_prompt_tokens")
@@ -1033,9 +1545,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UserError("--val_data serves one task: with several, each has its own validation split")
     return args
 
-
-if not TYPE_CHECKING:  # so that mypy still sees typos
-    __getattr__ = released.forwarder("prompt_t5_ddp", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

@@ -16,67 +16,60 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib.util
 import itertools
 import json
 import math
+import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
-    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
-
-
 import common
-from common import Args, UserError, say, warn
-from nanokit import flags, released, speed
-from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import export_dtype, for_serving, make_portable, write_readme
-from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.hooks import around, prepare
-from nanokit.models import advice_on, check_vocabulary, frozen, has_idle_weights, keep_lora_inputs, pretrained
-from nanokit.muon import Muon, layer_matrices
-from nanokit.origin import origin, trains
-from nanokit.paths import place
-from nanokit.prepare import corpus
-from nanokit.prepare.windows import BLANK, Data, Questions, Windows
-from nanokit.run import Run
-from nanokit.steps import chunks, global_batch, learning_rate, seed_dropout, to_device
+import readers
+from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, say, warn
+from readers import Files, Row
 
-# ---- The method. B windows, L tokens in a window, S in a segment, M memory tokens, width d, vocabulary V.
+# ---- The method. B texts of L tokens, S in a segment, M memory tokens, width d, vocabulary V.
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # (B, overlap + L + 1). A segment first rereads `overlap` tokens of the one before
+    scored: np.ndarray  # (B, L), true where the next token counts in the loss
+    begins: np.ndarray  # (B,). All texts end in the last segment, so a shorter one begins in a later one
 
 
 class RMT(nn.Module):
     """A causal LM reads a text segment by segment, and each segment leaves a memory for the next.
 
     The loss is the usual one of the next token, and its gradient goes back through the memory.
-    With m0 the learned memory tokens, m the carried memory, and h the final states of the tokens after the text:
+    With m0 the learned memory tokens, m the carried state, and h the final states of the tokens after the text:
 
-    kind          a segment is     the next memory                      its shape
+    kind          a segment is     the next state                       its shape
     paper         [m, text, m]     h                                    (B, M, d)
     gated         [m, text, m]     m0 + gate * tanh(h / median |h|)     (B, M, d)
     associative   [text, m0]       `Association.write`, in each layer   (B, layers, 6 key_width, d + 1)
     """
 
-    def __init__(self, lm: Any, args: Args) -> None:
+    def __init__(self, lm: Any, args: Args, stock: Iterable[nn.Parameter] = ()) -> None:
         super().__init__()
         self.lm = lm
         self.args = args
+        self.stock = set(stock)  # the weights that --model brings back, which a checkpoint needs only if they train
         self.segment_length = segment_length(args)
         M = args.num_mem_tokens
         self.kind = args.memory if M else "paper"  # with M = 0, the paper's kind carries nothing
 
-        # The memory tokens start out at the scale of the embeddings whose place they take.
+        # The memory tokens m0 start out at the scale of the embeddings whose place they take.
         with torch.no_grad():
             V = lm.get_input_embeddings().num_embeddings
             embeddings = self.embed(torch.arange(V))  # (V, d)
@@ -86,33 +79,29 @@ class RMT(nn.Module):
         self.memory = nn.Parameter(m0, requires_grad=M > 0)
 
         if self.kind == "gated":
-            gate = 0.1 * scale * torch.ones(d)  # small, so the memory starts near m0
+            gate = 0.1 * scale * torch.ones(d)  # small, so the state starts near m0
             self.gate = nn.Parameter(gate)
 
         self.width = lm.config.get_text_config().hidden_size  # d, except in some of OPT
-        self.layers = []
-        if self.kind == "associative":
-            self.layers = decoder_layers(lm)
-        self.associations: Any = nn.ModuleList()
-        for _ in self.layers:
-            self.associations.append(Association(self.width, args.key_width))
-        self.shortcuts: list[str] = []  # see `prove_shortcuts`
+        self.layers = decoder_layers(lm) if self.kind == "associative" else []
+        self.associations: Any = nn.ModuleList(Association(self.width, args.key_width) for _ in self.layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
 
-    def first_memory(self, B: int) -> Tensor:
+    def first_state(self, B: int) -> Tensor:
         if self.kind == "associative":
-            rows = 6 * self.args.key_width
-            columns = self.width + 1
-            return self.memory.new_zeros(B, len(self.layers), rows, columns)
+            return self.memory.new_zeros(B, len(self.layers), 6 * self.args.key_width, self.width + 1)
         return self.memory.expand(B, -1, -1)
 
-    def memory_tokens(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        learned = self.memory.expand(len(memory), -1, -1)
-        return around_text(self.kind, memory, learned)
+    def around_text(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What stands before the text, to be read, and what stands after it, to be written."""
+        if self.kind == "associative":
+            m0 = self.memory.expand(len(state), -1, -1)
+            return m0[:, :0], m0  # this memory is read inside the layers
+        return state, state
 
-    def next_memory(self, memory: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
+    def next_state(self, state: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
         """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
         if self.kind == "paper":
             return written.clone()  # a view would keep all of the hidden states alive
@@ -123,115 +112,105 @@ class RMT(nn.Module):
             typical = sizes.median(-1, keepdim=True).values  # (B, M, 1)
             relative = written.float() / (typical + 1e-6)
             normalised = torch.tanh(relative)
-            # This adds to m0. The old memory lives on only through `written`.
+            # This adds to m0. The old state lives on only through `written`.
             return self.memory + self.gate * normalised
         matrices = []
         for i, association in enumerate(self.associations):
-            state = memory[:, i]
-            state = association.write(state, layer_outputs[i], noise)
-            matrices.append(state)
+            matrices.append(association.write(state[:, i], layer_outputs[i], noise))
         return torch.stack(matrices, dim=1)
 
     def segment(
         self,
-        memory: Tensor,
-        text: Tensor,  # (B, S) tokens, or their (B, S, d) embeddings
-        targets: Tensor,  # (B, T), of the text's last T positions
-        write: bool,  # false if nothing will read the next memory
-        scored: Tensor | None = None,  # the places that count among those B x T, if not all
+        state: Tensor,
+        text: Tensor,  # (B, overlap + S) tokens, or their embeddings
+        targets: Tensor,  # (B, S)
+        scored: np.ndarray,  # (B, S)
+        write: bool,  # false if nothing will read the next state
         noise: float = 0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of the recurrence: the next memory, the summed loss, and each window's count of wrong guesses."""
+        """One step of the recurrence: the next state, the summed loss, and each text's count of wrong guesses."""
         if not text.is_floating_point():
             text = self.embed(text)
-        before, after = self.memory_tokens(memory)
-        parts = [before, text]
-        if write:
-            parts.append(after)
-        x = torch.cat(parts, dim=1)  # (B, M + S + M, d)
+        before, after = self.around_text(state)
+        x = torch.cat([before, text, after] if write else [before, text], dim=1)  # (B, M + S + M, d)
         end = before.shape[1] + text.shape[1]  # of the text
-        T = targets.shape[1]
 
-        with associating(self, memory) as layer_outputs:  # each layer calls `Association.read` on its input
-            if T:
-                positions = slice(end - T, end)
-                hidden, logits = self.predict(x, positions, scored)
-                loss, wrong = judge(logits, targets, scored)
+        with associating(self, state) as layer_outputs:  # each layer calls `Association.read` on its input
+            if scored.any():
+                rows, columns = common.to_device(np.stack(scored.nonzero()), x.device)
+                hidden, logits = self.predict(x, rows, columns + end - scored.shape[1])
+                loss, wrong = judge(logits, targets[rows, columns], rows, len(x))
             else:  # only history
-                with self.outputs_from(end):
-                    out = self.lm.base_model(inputs_embeds=x, use_cache=False)
-                hidden = out.last_hidden_state
+                with skipping_last_block(self, end):
+                    hidden = self.lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
                 loss = wrong = x.new_zeros(())
 
         if write:
-            M = after.shape[1]
-            written = last(hidden, M)  # (B, M, d)
-            by_layer = [last(h, M) for h in layer_outputs]
-            memory = self.next_memory(memory, written, by_layer, noise)
+            by_layer = [h[:, end:] for h in layer_outputs]  # (B, M, d) each
+            state = self.next_state(state, hidden[:, end:], by_layer, noise)
             if noise:
                 for association, m in zip(self.associations, by_layer, strict=True):
                     loss = loss + association.cost_of_writing(m)
-        return memory, loss, wrong
+        return state, loss, wrong
 
     def forward(
         self,
-        tokens: Tensor,  # (B, overlap + L + 1). A segment first rereads `overlap` tokens of the one before
-        history: int,  # predictions before this position are not scored
-        memory: Tensor | None = None,  # to read on from an earlier call, which was made with `carry`
+        batch: Batch,
+        state: Tensor | None = None,  # to read on from an earlier call, which was made with `carry`
         noise: float = 0.0,  # teaches the memory to last: see `add_noise` and `Association.write`
-        carry: bool = False,  # the last segment writes a memory too
-        spans: np.ndarray | None = None,  # (B, 3), if windows differ: each one's start, answer's start and end
+        carry: bool = False,  # the last segment writes a state too
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Read the windows segment by segment. Returns as `segment` does."""
-        first = self.first_memory(len(tokens))
-        if memory is None:
-            memory = first
-        loss = zero_from(self.memory_weights())
-        wrong = tokens.new_zeros(len(tokens))
+        """Read the texts segment by segment. Returns as `segment` does."""
+        first = self.first_state(len(batch.tokens))
+        state = first if state is None else state
+        loss = 0 * torch.stack([weight.sum() for weight in self.memory_weights()]).sum()  # DDP wants their gradients
+        wrong = batch.tokens.new_zeros(len(batch.tokens))
+        step: Any = self.segment
+        if self.args.recompute and self.training:
+            step = functools.partial(checkpoint, self.segment, use_reentrant=False)
 
-        for step in plan(self, tokens, history, carry, spans):  # a Step for each segment
-            if step.cut:  # truncated backpropagation: with --k2 2, the segments a b c d e are cut as a | b c | d e
-                memory = memory.detach()
-            if step.start and noise and self.kind != "associative":
-                memory = add_noise(memory, noise)
-            if step.fresh is not None:  # these windows begin here
-                memory = torch.where(step.fresh, first, memory)
-            memory, step_loss, step_wrong = run_step(self, memory, step, noise)  # calls self.segment
-            loss = loss + step_loss
-            wrong = wrong + step_wrong
-        return memory, loss, wrong
+        for segment in segments(self, batch):
+            if segment.is_cut:  # truncated backpropagation: --k2 2 cuts the segments a b c d e as a | b c | d e
+                state = state.detach()
+            if segment.start and noise and self.kind != "associative":
+                state = add_noise(state, noise)
+            if segment.start and segment.start in batch.begins:  # these texts begin here
+                is_new = common.to_device(batch.begins == segment.start, state.device)
+                state = torch.where(is_new.view(-1, *[1] * (state.ndim - 1)), first, state)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and segment.needs_graph):
+                write = carry or not segment.is_last
+                state, part, misses = step(state, segment.text, segment.targets, segment.scored, write, noise)
+            loss = loss + part
+            wrong = wrong + misses
+        return state, loss, wrong
 
     def memory_weights(self) -> list[nn.Parameter]:
         """All that isn't the backbone's."""
         backbone = set(self.lm.parameters())
         return [weight for weight in self.parameters() if weight not in backbone]
 
-    def predict(self, x: Tensor, positions: slice, scored: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The stock model's final hidden states, and its logits at `positions` only."""
+    def predict(self, x: Tensor, rows: Any, columns: Any) -> tuple[Tensor, Tensor]:
+        """The stock model's final hidden states, and its logits at these places only."""
+        hidden = []
+
+        def select(h: Tensor) -> Tensor:
+            hidden.append(h)
+            return h[rows, columns]
+
         mask = None
         if self.args.sliding_window:  # a baseline
-            mask = sliding_mask(x, self.segment_length)
-        with head_at(self.lm, positions, scored) as hidden:
+            band = x.new_ones(x.shape[1], x.shape[1]).tril().triu(1 - self.segment_length)
+            mask = band.log().expand(len(x), 1, -1, -1)  # 0 inside the band, -inf outside
+        # A hook, because calling the head ourselves would miss what some families do to their logits.
+        with common.hooked(self.lm.get_output_embeddings(), before=select):
             out = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False)
         return hidden[0], out.logits
-
-    def outputs_from(self, start: int) -> AbstractContextManager[None]:
-        return shortcut(self, start)  # only for speed
-
-
-def around_text(kind: str, memory: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
-    """What stands before the text, to be read, and what stands after it, to be written."""
-    if kind == "associative":
-        nothing = learned[:, :0]  # this memory is read inside the layers
-        return nothing, learned
-    return memory, memory
 
 
 def segment_length(args: Args) -> int:
     """S: what the memory tokens leave of --input_size."""
-    tokens = torch.empty(1, args.num_mem_tokens)
-    before, after = around_text(args.memory, tokens, tokens)
-    return int(args.input_size - before.shape[1] - after.shape[1] - args.overlap)
+    copies = 1 if args.memory == "associative" else 2  # as `around_text` has them
+    return int(args.input_size - copies * args.num_mem_tokens - args.overlap)
 
 
 class Association(nn.Module):
@@ -259,11 +238,7 @@ class Association(nn.Module):
     def phi(x: Tensor) -> Tensor:
         """DPFP-3 (Schlag et al.): k numbers become 6k, sparse and never negative, so unlike keys hardly overlap."""
         u = torch.cat([x, -x], dim=-1).relu()
-        products = []
-        for j in (1, 2, 3):
-            neighbours = u.roll(j, dims=-1)
-            products.append(u * neighbours)
-        return torch.cat(products, dim=-1)
+        return torch.cat([u * u.roll(j, dims=-1) for j in (1, 2, 3)], dim=-1)
 
     def look_up(self, state: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The values k A / (k . z) under these keys, and k . z, which says how much was written under each."""
@@ -313,12 +288,12 @@ class Association(nn.Module):
         return self.WRITE_COST * F.softplus(strength).sum()
 
 
-def add_noise(memory: Tensor, noise: float) -> Tensor:
-    """Each window draws its own strength."""
-    draw = torch.rand_like(memory[:, :1, :1])  # (B, 1, 1)
-    spread = memory.std(-1, keepdim=True)  # (B, M, 1)
+def add_noise(state: Tensor, noise: float) -> Tensor:
+    """Each text draws its own strength."""
+    draw = torch.rand_like(state[:, :1, :1])  # (B, 1, 1)
+    spread = state.std(-1, keepdim=True)  # (B, M, 1)
     strength = noise * draw * spread
-    return memory + strength * torch.randn_like(memory)
+    return state + strength * torch.randn_like(state)
 
 
 # ---- Training
@@ -326,62 +301,58 @@ def add_noise(memory: Tensor, noise: float) -> Tensor:
 MASTERED = 0.9  # the share of right answers in training above which --hurry moves on faster
 
 
-@entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = Run(args, __file__)
+    run = common.Run(args, build_parser(), __file__, argv)
     scaler = common.precision(args, device)
-    tokenizer = corpus.build_tokenizer(args)
-    data = {} if args.generate or args.export else load_data(args, tokenizer)
+    tokenizer = build_tokenizer(args)
+    if not (args.generate or args.export):
+        data, about = load_data(args, tokenizer, run.notes)
+        run.check_data(about)
     model = build_model(args, tokenizer, run.extra).to(device)
-    run.restore(model)
+    run.restore(model, tokenizer)
     if args.generate:
-        generate_file(model, tokenizer, args)
-        return {}
+        return generate_file(model, tokenizer, args)
     if args.export:
-        export(model, tokenizer, run)
-        return {}
+        return export(model, tokenizer, run)
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data))
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    if not weights:
-        raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
-    optimizer = build_optimizer(weight_groups(model, weights), args)
+    optimizer = build_optimizer(model, weights)
     accuracy = torch.zeros(())  # of the last few updates
-    run.start(model, optimizer, scaler, corpus.fingerprint(data), also=dict(accuracy=accuracy))
-    hurries = args.hurry > 0 and isinstance(data["train"], Questions)
-    speed.use_faster_dropout(model)
-    if args.compile:
-        speed.compile_layers(model)
-    ddp = common.data_parallel(model, find_unused_parameters=has_idle_weights(model.lm))
+    run.start(optimizer, scaler, accuracy=accuracy)
+    hurries = args.hurry > 0 and not isinstance(data["train"], Corpus)
+    ddp = common.data_parallel(model, args)
 
-    batches = fetch(data["train"], args, run.step + 1, device, run.ahead)
+    batches = fetch(model, data["train"], run.step + 1, run.ahead)
     for step in run.steps():
-        lr = learning_rate(args, step + run.ahead)
+        # The schedule is `run.ahead` steps further than `step`, once --hurry has leapt over some: see below.
+        lr = common.learning_rate(args, step + run.ahead)
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("scale", 1)
         noise = memory_noise(args, step + run.ahead)
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
-        (scored,) = common.total(sum(windows.scored for _, windows in batches))
+        scored = common.total(sum(batch.scored.sum() for batch in batches))
         loss = torch.zeros((), device=device)
         right = torch.zeros((), device=device)
-        for micro, (tokens, windows) in enumerate(batches):
-            seed_dropout(args, step, micro)
+        for micro, batch in enumerate(batches):
+            common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    _, summed, wrong = ddp(tokens, windows.history, noise=noise, spans=windows.spans)
+                    _, summed, wrong = ddp(batch, noise=noise)
                     part = summed / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
             right += (wrong == 0).sum()
-        if hurries and accuracy > MASTERED:  # the rate, the noise and the curriculum all move on
+        if hurries and accuracy > MASTERED:  # this stage is learned, so the rate, the noise and the curriculum move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
-        batches = fetch(data["train"], args, step + 1, device, run.ahead)  # while the device works
+        batches = fetch(model, data["train"], step + 1, run.ahead)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -392,51 +363,58 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        run.count(global_batch(args) * windows.length, finite)
-        shown = dict[str, float](segments=math.ceil(windows.length / model.segment_length))
+        length = batch.scored.shape[1]
+        run.count(common.global_batch(args) * length, finite)
+        shown = dict[str, float](segments=math.ceil(length / model.segment_length))
         if hurries:
-            accuracy.lerp_(common.summed(right).cpu() / global_batch(args), 0.1)
+            accuracy.lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
             shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
 
+        if run.skips == common.MAX_SKIPS:
+            raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, **shown)
         if run.due(args.eval_every):
-            run.log_validation(*validate(model, data))
-        stop = interrupted()
-        if run.save_due() or stop:
+            metrics = named("val_{}", evaluate(model, data["val"], args.max_n_segments)[0])
+            run.log(**metrics)
+            if not math.isfinite(metrics["val_loss"]):
+                raise run.diverged()
+            if run.is_best(-metrics["val_loss"]):
+                run.save_best()
+        stop = common.interrupted()
+        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
             run.save()
         if stop:
-            return run.stopped()
+            say(f"stopped and saved at step {step}; the same command resumes")
+            return {}
+        if run.out_of_patience:
+            break
 
     run.restore_best()
     return run.report(final_results(model, tokenizer, data))
 
 
-def build_optimizer(weights: Any, args: Args) -> torch.optim.Optimizer:
-    """`weights` is a list of parameters, or of groups of them."""
-    if args.optimizer == "adafactor":
-        from transformers import Adafactor
-
-        return Adafactor(weights, args.lr, weight_decay=args.weight_decay, scale_parameter=False, relative_step=False)
-    if args.optimizer == "muon":
-        return Muon(weights, args.lr, betas=(0.9, 0.99), weight_decay=args.weight_decay)
-    return torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-
-
-def weight_groups(model: RMT, weights: list[nn.Parameter]) -> list[dict[str, Any]]:
+def build_optimizer(model: RMT, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
     """The memory's weights may have a rate of their own, and Muon takes the matrices inside the layers."""
     args = model.args
-    groups: list[dict[str, Any]] = []
-    taken: set[nn.Parameter] = set()
-    if args.memory_lr_scale != 1 and len(model.memory):
-        groups.append(dict(params=model.memory_weights(), scale=args.memory_lr_scale))
-        taken |= set(model.memory_weights())
+    if not weights:
+        raise UserError("--freeze_model_weights leaves nothing to train: add memory, --use_lora or --use_adapter")
+    own = model.memory_weights() if args.memory_lr_scale != 1 and args.num_mem_tokens else []
+    taken = set(own)
+    matrices = []
     if args.optimizer == "muon":
-        matrices = layer_matrices([*decoder_layers(model.lm), *model.associations])
-        groups.append(dict(params=[w for w in matrices if len(w) > 1 and w not in taken], muon=True))
-        taken |= set(groups[-1]["params"])
-    groups.append(dict(params=[weight for weight in weights if weight not in taken]))
-    return [group for group in groups if group["params"]]
+        inside = [w for layer in [*decoder_layers(model.lm), *model.associations] for w in layer.parameters()]
+        matrices = [w for w in inside if w.requires_grad and w.ndim == 2 and len(w) > 1 and w not in taken]
+        taken |= set(matrices)
+    rest = [weight for weight in weights if weight not in taken]
+    groups: Any = [dict(params=own, scale=args.memory_lr_scale), dict(params=matrices, muon=True), dict(params=rest)]
+    groups = [group for group in groups if group["params"]]
+    settings: dict[str, Any] = dict(lr=args.lr, weight_decay=args.weight_decay)
+    if args.optimizer == "adafactor":
+        return transformers.Adafactor(groups, **settings, scale_parameter=False, relative_step=False)
+    if args.optimizer == "muon":
+        return common.Muon(groups, **settings, betas=(0.9, 0.99))
+    return torch.optim.AdamW(groups, **settings, fused=True)
 
 
 def memory_noise(args: Args, step: int) -> float:
@@ -446,266 +424,568 @@ def memory_noise(args: Args, step: int) -> float:
     return args.memory_noise * float(np.interp(done, [0.2, 0.6], [0, 1]))
 
 
-def load_data(args: Args, tokenizer: Any) -> dict[str, Data]:
-    return corpus.load_splits(args, tokenizer, segment_length(args))
-
-
-def fetch(data: Data, args: Args, step: int, device: torch.device, ahead: int = 0) -> list[tuple[Tensor, Windows]]:
+def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
     """This rank's micro-batches for an update. The curriculum is `ahead` of the step by so much."""
+    args = model.args
     done = min(step + ahead - 1, args.steps - 1)
-    count = global_batch(args)
-    warmup = int(args.story_warmup * args.steps) if type(data) is Questions else 0
+    count = common.global_batch(args)
+    warmup = int(args.story_warmup * args.steps) if isinstance(data, Questions) else 0
     if isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
         share = np.interp(done / warmup, [0.25, 0.8], [0.2, 1.0])
-        update = data.sample(0, (step - 1) * count, count, float(share))
+        texts = data.sample(0, (step - 1) * count, count, float(share))
     else:
         n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
         if args.vary_n_segments:
             n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
-        update = data.sample(n, (step - 1) * count, count)
-    batches = []
-    for windows in common.share(update.split(args.batch_size, long_apart=not released.reads_as_before(args))):
-        tokens = data.read(windows, -args.overlap, windows.length + 1)
-        batches.append((to_device(tokens, device), windows))
-    return batches
+        texts = data.sample(n, (step - 1) * count, count)
+    parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
+    return [collate(model, part) for part in common.share(parts)]
 
 
-# ---- Planning the segments, hooks into the stock model, and speed tricks
+# ---- Batches and their segments
+
+BLANK = 0  # the token that stands for no text
 
 
-class Step(NamedTuple):
+class Text(NamedTuple):
+    """Its pieces are views into the cache, so its length costs no memory."""
+
+    pieces: list[np.ndarray]
+    scored: int  # tokens at its end
+    lead: int = 0  # tokens at its start that are there only for --overlap
+
+    @property
+    def length(self) -> int:
+        """L: the last token is only a target."""
+        return sum(map(len, self.pieces)) - self.lead - 1
+
+    def tokens(self, low: int, high: int) -> np.ndarray:
+        """Places before and after the text hold BLANK."""
+        tokens = np.full(high - low, BLANK, np.int64)
+        start = -self.lead
+        for piece in self.pieces:
+            first = max(low, start)
+            last = min(high, start + len(piece))
+            if first < last:
+                tokens[first - low : last - low] = piece[first - start : last - start]
+            start += len(piece)
+        return tokens
+
+
+def long_apart(texts: Sequence[Text]) -> list[Sequence[Text]]:
+    """A batch costs as if all of its texts were the longest, so those far longer than the rest go apart."""
+    limit = 4 * sorted(text.length for text in texts)[(len(texts) - 1) // 2] + 512
+    short = [text for text in texts if text.length <= limit]
+    long = [text for text in texts if text.length > limit]
+    return long_apart(short) + long_apart(long) if long else [texts]
+
+
+def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf) -> Batch:
+    """The positions from `low` to `high`. Each text begins where a segment does, as it would alone."""
+    lengths = np.array([text.length for text in texts])
+    counts = (lengths - 1) // model.segment_length + 1  # of segments
+    begins = (counts.max() - counts) * model.segment_length
+    ends = begins + lengths
+    high = int(min(high, ends.max()))
+    rows = [text.tokens(low - model.args.overlap - at, high + 1 - at) for text, at in zip(texts, begins, strict=True)]
+    left = ends[:, None] - np.arange(low, high)  # (B, L), positions until each text's end
+    scored = (0 < left) & (left <= [[text.scored] for text in texts])
+    return Batch(common.to_device(np.stack(rows), model.memory.device), scored, begins - low)
+
+
+class Segment(NamedTuple):
     start: int
-    text: Tensor  # (B, overlap + S) tokens, or their embeddings
-    targets: Tensor  # (B, T), of its last T positions
-    scored: Tensor | None  # the places that count among those B x T, if not all
-    fresh: Tensor | None  # true for the windows that begin in this segment, if any do
-    write: bool  # nothing would read the last segment's memory
-    cut: bool  # no gradient goes further back
-    graph: bool  # some loss's gradient comes this far
+    text: Tensor
+    targets: Tensor
+    scored: np.ndarray
+    is_last: bool
+    is_cut: bool  # no gradient goes further back
+    needs_graph: bool  # some loss's gradient comes this far
 
 
-def plan(model: RMT, tokens: Tensor, history: int, carry: bool, spans: np.ndarray | None) -> Iterator[Step]:
-    """With S = 4, an overlap of 1 and a history of 6, the tokens `z a b c d e f g h i` give two steps:
-
-    start   text         targets   write
-    0       z a b c d              yes
-    4       d e f g h    h i       only with `carry`
-    """
+def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
+    """With S = 4 and an overlap of 1, the tokens `z a b c d e f g h i` give the texts `z a b c d` and `d e f g h`."""
     args = model.args
-    device = tokens.device
-    inputs = tokens[:, :-1]
-    targets = tokens[:, args.overlap + 1 :]
-    length = targets.shape[1]
-    size = length if args.sliding_window else model.segment_length
-    starts = range(0, length, size)
+    inputs = batch.tokens[:, :-1]
+    targets = batch.tokens[:, args.overlap + 1 :]
+    L = targets.shape[1]
+    S = L if args.sliding_window else model.segment_length
+    starts = range(0, L, S)
     # With segments a b c d e and k2 = 2, the cuts are a | b c | d e. If only e is scored, only d e needs a graph.
     cuts = starts[-args.k2 : 0 : -args.k2] if args.k2 > 0 else range(0)
-    graph_from = max((start for start in cuts if start <= history), default=0)
+    first_scored = batch.scored.any(0).argmax()
+    graph_from = max((start for start in cuts if start <= first_scored), default=0)
 
     # Each embedding call costs a (V, d) gradient, so make just one, unless memory is to stay flat.
     if not (args.recompute and model.training):
         inputs = model.embed(inputs)
-    lead, *texts = inputs.split([args.overlap, *(min(size, length - start) for start in starts)], dim=1)
+    lead, *texts = inputs.split([args.overlap, *(min(S, L - start) for start in starts)], dim=1)
     for start, text in zip(starts, texts, strict=True):
-        end = start + text.shape[1]
         if args.overlap:
             text = torch.cat([lead, text], dim=1)
             lead = text[:, -args.overlap :]
-        if end <= history and not len(model.memory):
-            continue
-        scored = fresh = None
-        if spans is not None:
-            begins, answers, ends = spans.T[:, :, None]  # (B, 1) each
-            at = np.arange(max(start, history), end)
-            if len(at):
-                scored = to_device(np.flatnonzero((answers <= at) & (at < ends)), device)
-            if start in begins:
-                fresh = to_device(begins == start, device)
-                fresh = fresh[..., None, None] if model.layers else fresh[..., None]
         if start == graph_from > 0:
             torch.clear_autocast_cache()  # weights cast without a graph would get no gradient
-        write = carry or end < length
-        wanted = targets[:, max(start, history) : end]
-        yield Step(start, text, wanted, scored, fresh, write, cut=start in cuts, graph=start >= graph_from)
+        here = np.s_[:, start : start + S]
+        if args.num_mem_tokens or batch.scored[here].any():  # without a memory, history is of no use
+            yield Segment(
+                start, text, targets[here], batch.scored[here], start + S >= L, start in cuts, start >= graph_from
+            )
 
 
-def run_step(model: RMT, memory: Tensor, step: Step, noise: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`model.segment`, with no graph where none is needed, and run again in the backward pass under --recompute."""
-    inputs = memory, step.text, step.targets, step.write, step.scored, noise
-    with torch.set_grad_enabled(torch.is_grad_enabled() and step.graph):
-        if model.args.recompute and model.training:
-            return checkpoint(model.segment, *inputs, use_reentrant=False)
-        return model.segment(*inputs)
+def judge(logits: Tensor, targets: Tensor, rows: Tensor, B: int) -> tuple[Tensor, Tensor]:
+    """The summed loss, and each text's count of wrong guesses."""
+    misses = logits.argmax(-1) != targets
+    wrong = targets.new_zeros(B).index_add_(0, rows, misses.long())
+    return F.cross_entropy(logits, targets, reduction="sum"), wrong
 
 
-def last(h: Tensor, count: int) -> Tensor:
-    """h[:, -count:], also for a count of 0."""
-    return h[:, h.shape[1] - count :]
+# ---- Examples: windows of a corpus, questions hidden in a book, and the demo's pass keys
 
 
-def judge(logits: Tensor, targets: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The summed loss, and each window's count of wrong guesses."""
-    B, T = targets.shape
-    counts_misses = scored is not None or not logits.requires_grad  # training on a corpus has no use for them
-    if scored is None:
-        scored = torch.arange(B * T, device=targets.device)
-    logits = logits.flatten(0, -2)  # (scored, V)
-    wanted = targets.flatten()[scored]
-    loss = F.cross_entropy(logits, wanted, reduction="sum")
-    wrong = targets.new_zeros(B)
-    if counts_misses:
-        misses = logits.argmax(-1) != wanted
-        wrong.index_add_(0, scored // T, misses.long())
-    return loss, wrong
+class Corpus:
+    def __init__(self, tokens: np.ndarray, args: Args) -> None:
+        self.tokens = tokens
+        self.args = args
+
+    def window(self, start: int, end: int, scored: int) -> Text:
+        lead = min(self.args.overlap, start)
+        return Text([self.tokens[start - lead : end + 1]], scored, lead)
+
+    def lengths(self, n: int) -> tuple[int, int]:
+        """Of a window of n segments, and of its scored part, by which windows advance."""
+        length = n * segment_length(self.args)
+        return length, length if self.args.sum_loss else length // n
+
+    def sample(self, n: int, start: int, count: int) -> list[Text]:
+        """Training windows of n segments, from place `start` of the seeded order."""
+        length, stride = self.lengths(n)
+        picks = common.order((len(self.tokens) - 1 - length) // stride + 1, self.args.seed, start, count)
+        return [self.window(pick * stride, pick * stride + length, stride) for pick in picks]
+
+    def cover(self, n: int) -> list[Text]:
+        """Windows that score each token once. The first have less history, and the last may be short."""
+        last = len(self.tokens) - 1
+        length, stride = (last, last) if self.args.stream else self.lengths(n)
+        stretches = itertools.pairwise([*range(0, last, stride), last])
+        return [self.window(max(low + stride - length, 0), high, high - low) for low, high in stretches]
 
 
-def zero_from(weights: list[nn.Parameter]) -> Tensor:
-    """A zero that depends on each of these weights, since DDP wants a gradient for all that train."""
-    sums = [weight.sum() for weight in weights]
-    return 0 * torch.stack(sums).sum()
+def ring(tokens: np.ndarray, low: int, high: int) -> list[np.ndarray]:
+    """tokens[low:high], as if they repeated without end."""
+    size = len(tokens)
+    return [tokens[max(low - lap, 0) : high - lap] for lap in range(low // size * size, high, size)]
 
 
-def decoder_layers(lm: Any) -> list[nn.Module]:
+class Book:
+    """Filler. `ends_sentence` is true for the tokens of the vocabulary that do."""
+
+    def __init__(self, tokens: np.ndarray, ends_sentence: np.ndarray) -> None:
+        self.tokens = tokens
+        self.ends_sentence = ends_sentence
+        self.starts = self.sentence_starts(tokens)
+
+    def sentence_starts(self, tokens: np.ndarray) -> np.ndarray:
+        return np.append(0, 1 + np.flatnonzero(self.ends_sentence[tokens[:-1]]))
+
+    def hide(self, story: np.ndarray, length: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """`length` tokens of the book with the story's sentences, in their order, at random boundaries of its own.
+
+        The comments follow a book of 10 tokens whose sentences start at 0, 4 and 7, a length of 9, and two sentences.
+        """
+        sentences = np.split(story, self.sentence_starts(story)[1:])
+        size = len(self.tokens)
+        count = len(self.starts)
+        first = int(rng.integers(count))  # say 2
+        low = int(self.starts[first])  # 7, so the stretch is 7 to 16
+        laps, rest = divmod(low + length, size)  # it ends after 1 lap and 6 tokens
+        after_last = laps * count + np.searchsorted(self.starts, rest, side="right")  # 5: sentences 2, 3, 4
+        drawn = np.sort(rng.integers(first, after_last, len(sentences)))  # say 3 4
+        laps_of_picks, picks = np.divmod(drawn, count)  # the book's sentences 0 and 1, in its second lap
+        places = [low, *(laps_of_picks * size + self.starts[picks]).tolist(), low + length]  # 7 10 14 16
+        pieces = ring(self.tokens, low, places[1])
+        for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
+            pieces += [sentence, *ring(self.tokens, start, end)]
+        return pieces
+
+
+class Record(NamedTuple):
+    story: np.ndarray
+    question: np.ndarray
+    answer: np.ndarray  # with its end token
+    golds: list[str]  # all of its right answers
+    file: str  # its file's name, where a split has several
+
+
+class Questions:
+    """Questions about stories, which a book may lengthen to n segments."""
+
+    def __init__(self, records: list[Record], book: Book | None, start: list[int], args: Args) -> None:
+        self.records = records
+        self.book = book
+        self.start = np.array(start, np.int32)  # before each text
+        self.args = args
+        self.by_length = np.argsort([len(record.story) for record in records], kind="stable")
+
+    def text(self, i: int, length: int, seed: list[int]) -> Text:
+        """Of `length` positions, unless there is no book or the record is longer."""
+        story, question, answer, *_ = self.records[i]
+        room = length + 1 - len(self.start) - len(story) - len(question) - len(answer)
+        pieces = self.book.hide(story, room, np.random.default_rng(seed)) if self.book and room > 0 else [story]
+        return Text([self.start, *pieces, question, answer], len(answer))
+
+    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> list[Text]:
+        """From place `start` of the seeded order, among the shortest `share` of the records. n = 0 has no filler."""
+        seed = self.args.seed
+        S = segment_length(self.args)
+        places = common.order(len(self.records), seed, start, count)
+        if self.args.hurry:  # a batch is as long as its longest record, so deal out sorted pools of four
+            pool, turn = divmod(start // count, 4)
+            pooled = np.sort(common.order(len(self.records), seed, pool * 4 * count, 4 * count))
+            places = pooled.reshape(4, count)[[0, 2, 1, 3][turn]]
+        picks = self.by_length[(share * places).astype(int)]
+        lengths = n * S - np.random.default_rng([seed, start, 1]).integers(S, size=count)
+        return [self.text(picks[i], lengths[i], [seed, start + i, 2]) for i in range(count)]
+
+    def cover(self, n: int) -> list[Text]:
+        return [self.text(i, n * segment_length(self.args), [i, 3]) for i in range(len(self.records))]
+
+
+THINGS = "grass sky sun road river house door field".split()
+LOOKS = "green blue warm long wide old open quiet".split()
+KEY_ALPHABETS = "0123456789", "BCDEFGHJKL", "pqrstuvwxy"  # a key is one symbol of each, such as 7 K q
+FACT = " The pass key is"
+QUESTION = " What is the pass key ?"
+
+
+class PassKeys:
+    """The demo: filler hides a key in some earlier segment, and ends by asking for it."""
+
+    def __init__(self, tokenizer: Any, count: int, seed: Sequence[int], args: Args) -> None:
+        def encode(text: str) -> np.ndarray:
+            return np.array(tokenizer.encode(text, add_special_tokens=False))
+
+        self.args = args
+        rng = np.random.default_rng(seed)
+        sentences = zip(rng.choice(THINGS, 5000), rng.choice(LOOKS, 5000), strict=True)
+        self.filler = encode("".join(f" The {thing} is {look} ." for thing, look in sentences))
+        self.offsets = rng.integers(len(self.filler), size=count)
+        self.depths = rng.random((count, 2))
+        symbols = [[encode(f" {symbol}") for symbol in alphabet] for alphabet in KEY_ALPHABETS]
+        if any(len(set(map(len, codes))) > 1 or len(set(map(tuple, codes))) < len(codes) for codes in symbols):
+            raise UserError("this tokenizer can't spell all pass keys at one length: pass --data instead")
+        self.keys = np.hstack([rng.choice(codes, count) for codes in symbols])
+        self.facts = np.hstack([np.tile(encode(FACT), (count, 1)), self.keys, np.tile(encode(" ."), (count, 1))])
+        self.endings = np.hstack([np.tile(encode(QUESTION + FACT), (count, 1)), self.keys])
+        if segment_length(args) < self.endings.shape[1]:
+            raise UserError(f"the pass-key task needs segments of {self.endings.shape[1]} tokens: raise --input_size")
+
+    def text(self, i: int, n: int) -> Text:
+        """The fact lies whole in one segment, in place of the filler there."""
+        S = segment_length(self.args)
+        offset = int(self.offsets[i])
+        question_at = n * S + 1 - len(self.endings[i])
+        room = min(S, question_at) - len(self.facts[i])  # in a lone segment, the question takes its share
+        fact_at = int(self.depths[i, 0] * (n - 1)) * S + int(self.depths[i, 1] * (max(room, 0) + 1))
+        fact = self.facts[i][: question_at - fact_at]
+        before = ring(self.filler, offset, offset + fact_at)
+        after = ring(self.filler, offset + fact_at + len(fact), offset + question_at)
+        return Text([*before, fact, *after, self.endings[i]], self.keys.shape[1])
+
+    def sample(self, n: int, start: int, count: int) -> list[Text]:
+        return [self.text(i, n) for i in common.order(len(self.keys), self.args.seed, start, count)]
+
+    def cover(self, n: int) -> list[Text]:
+        return [self.text(i, n) for i in range(len(self.keys))]
+
+
+Data = Corpus | Questions | PassKeys
+
+# ---- From files to tokens
+
+STORIES = ("input", "context")
+ANSWERS = ("target", "answer", "answers")
+MASKS = dict(attention_mask=0, labels=-100, loss_mask=0, completion_mask=0, assistant_masks=0)  # and what masks in each
+
+
+def build_tokenizer(args: Args) -> Any:
+    if args.tokenizer or args.model:
+        return common.load_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = dict.fromkeys(["<unk>", *"".join(KEY_ALPHABETS), ".", *(FACT + QUESTION).split(), *THINGS, *LOOKS])
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """The start token, if the tokenizer would put it before a text. A model that has one does badly without."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] else []
+
+
+def cut_text(parts: Iterable[str], size: int = 2**15) -> Iterator[str]:
+    """The joined parts, in pieces for the tokenizer. A piece ends before a space, where tokens end too."""
+    text = ""
+    for part in parts:
+        text = text + part
+        at = 0
+        while len(text) - at > size:
+            word_end = re.search(r"\S \S", text[at + size // 2 : at + size])
+            cut = at + size // 2 + word_end.start() + 1 if word_end else at + size
+            yield text[at:cut]
+            at = cut
+        text = text[at:]
+    yield text
+
+
+def encode(tokenizer: Any, passages: Iterable[Any]) -> Iterator[list[int]]:
+    """Texts that follow each other are tokenised as one, and many pieces at a time, so that all cores work."""
+    runs = itertools.groupby(passages, lambda passage: isinstance(passage, str))
+    pieces = (piece for is_text, run in runs for piece in (cut_text(run) if is_text else run))
+    for chunk in readers.batched(pieces, 64):
+        texts = [piece for piece in chunk if isinstance(piece, str)]
+        encoded = iter(readers.encode(tokenizer, texts, add_special_tokens=False))
+        yield from (next(encoded) if isinstance(piece, str) else piece for piece in chunk)
+
+
+def encode_part(tokenizer: Any, text: str) -> list[int]:
+    """Of a question's record. After a space, so that its first word has the tokens that it has in a sentence."""
+    return [*itertools.chain(*encode(tokenizer, [" " + text.strip()] if text.strip() else []))]
+
+
+def read_records(source: Any, field: str) -> Iterator[Row]:
+    return readers.read_rows(source, [field, "input_ids", *MASKS, *STORIES, "question", *ANSWERS], only=True)
+
+
+def read_passages(tokenizer: Any, field: str, source: Any) -> Iterator[str | list[int]]:
+    """A corpus's lines or records, and between them what is tokens already."""
+    start = start_tokens(tokenizer)
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    if readers.is_documents(source):
+        for path in source:
+            yield from itertools.chain([start], readers.read_blocks(path), [end])
+    elif not readers.holds_rows(source):
+        yield start
+        yield from (line + "\n" for path in source for line in readers.read_lines(path))
+    else:
+        is_line = False  # WikiText's records are lines, not documents
+        for row in readers.naming_columns(source, read_records(source, field)):
+            if "input_ids" in row:
+                yield ready_tokens(row, tokenizer)
+                continue
+            text = row.text(field)
+            yield [] if is_line else start
+            yield text
+            is_line = text.find("\n") == len(text) - 1
+            yield [] if is_line else end
+
+
+def ready_tokens(row: Row, tokenizer: Any) -> list[int]:
+    """Less what the record's own columns mark as padding. Every other token is scored, so other masks are refused."""
+    ids = row["input_ids"]
+    V = len(tokenizer)
+    if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < V for token in ids):
+        raise UserError(f"{row.where}: input_ids should be a list of this tokenizer's {V} ids")
+    tokens = np.array(ids, int)
+    real = np.ones(len(ids), bool)
+    for name in [name for name in MASKS if isinstance(row.get(name), list)]:
+        with common.blame(f"{row.where}: {name} and input_ids differ in length"):
+            masked = real & (np.array(row[name]) == MASKS[name])
+        if name != "attention_mask" and (tokens[masked] != tokenizer.pad_token_id).any():
+            raise UserError(f"{row.where}: {name} masks real tokens, and all are scored here: remove that column")
+        real &= ~masked
+    return tokens[real].tolist()
+
+
+def asks_questions(source: Any, field: str) -> bool:
+    """By the first record. One that has a text to model is read as that."""
+    row = next(read_records(source, field), Row({}, "")) if readers.holds_rows(source) else Row({}, "")
+    return not {field.strip().lower(), "input_ids"} & row.keys() and ("question" in row or row.keys() >= {*STORIES})
+
+
+def read_question(row: Row) -> tuple[str, str]:
+    if all(row.get(name) for name in STORIES):
+        advice = "put the whole text in 'context' and the question in 'question', and remove 'input'"
+        raise UserError(f"{row.where} has both 'input' and 'context', and either may be the text: {advice}")
+    return row.text(*sorted(STORIES, key=lambda name: not row.get(name))), row.text("question")
+
+
+def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
+    kinds = {asks_questions(source, args.text_field) for source in sources.values()}
+    if len(kinds) > 1:
+        raise UserError("some splits of --data and --val_data are questions and some are text: make them alike")
+    return (tokenise_questions if True in kinds else tokenise_corpus)(sources, tokenizer, args, about)
+
+
+def tokenise_corpus(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
+    read = functools.partial(read_passages, tokenizer, args.text_field)
+    for split, source in sources.items():
+        passages = readers.without_scored(read, sources) if split == "train" else read(source)
+        yield from ((split, tokens) for tokens in encode(tokenizer, passages))
+
+
+def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
+    """Three rows for each record. `about` gets, by split, its right answers and its file, and where training's go."""
+    if tokenizer.eos_token_id is None:
+        raise UserError("the tokenizer has no end token, so answers couldn't end: name another with --tokenizer")
+    inputs: dict[str, list[str]] = {}
+    for split, source in sources.items():
+        parts = {"": source}
+        if isinstance(source, Files) and len(source) > 1 and not re.search(readers.SHARD, source[0].name):
+            names = (os.path.relpath(file, os.path.commonpath(source)).replace("/", "_") for file in source)
+            parts = {
+                re.sub(r"(\.[a-z]\w*)+$", "", name): Files([file]) for name, file in zip(names, source, strict=True)
+            }
+        for name, part in parts.items():
+            for row in readers.naming_columns(part, read_records(part, args.text_field)):
+                texts = read_question(row)
+                golds = row.texts(*ANSWERS)  # the first is trained on
+                if not texts[1].strip() or not golds:
+                    raise UserError(f"{row.where}: the question or its answer is blank")
+                inputs.setdefault(split, []).append(common.digest([text.strip() for text in texts]))
+                about.setdefault(split, []).append([golds, name])
+                yield from ((split, encode_part(tokenizer, text)) for text in texts)
+                yield split, [*encode_part(tokenizer, golds[0]), tokenizer.eos_token_id]
+    about["places"] = readers.divide(inputs, about, args.seed)
+
+
+def load_books(args: Args, tokenizer: Any, notes: dict[str, Any]) -> dict[str, Book]:
+    """Evaluation has the last fifth of the book, or all of one that isn't the book noted in the checkpoint."""
+    stored, _ = readers.cached(tokenise_corpus, readers.list_splits(args.filler), tokenizer, args, "text_field")
+    first, *others = (rows.joined() for rows in stored.values())
+    if common.trains(args):
+        notes["filler"] = common.digest(first)
+    cut = len(first) * 4 // 5
+    parts = dict(train=first[:cut], val=first[cut:], test=first[cut:])
+    if others:  # a folder with splits of its own
+        parts = dict(train=first, val=others[0], test=others[-1])
+    elif notes.get("filler") not in (None, common.digest(first)):
+        parts = dict(val=first, test=first)
+    if min(map(len, parts.values())) < 2:
+        raise UserError(f"--filler {args.filler} has too little text")
+    say("filler: " + ", ".join(f"{len(tokens):,} tokens for {split}" for split, tokens in parts.items()))
+    words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
+    return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
+
+
+def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes: dict[str, Any]) -> dict[str, Data]:
+    if args.stream or args.sum_loss or args.sliding_window and not args.filler:
+        raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
+    if args.eval_lengths and not args.filler:
+        raise UserError("--eval_lengths needs --filler: without it, each record has its own length")
+    records: dict[str, list[Record]] = {split: [] for split in ("train", "val", "test", "")}
+    for split, rows in stored.items():
+        for i, (golds, file) in enumerate(about[split]):
+            place = about["places"][i] if split == "train" else split
+            records[place].append(Record(rows[3 * i], rows[3 * i + 1], rows[3 * i + 2], golds, file))
+    books = load_books(args, tokenizer, notes) if args.filler else {}
+    data: dict[str, Data] = {}
+    arrays: list[np.ndarray] = []
+    for split in [split for split in readers.SPLITS if records[split]]:
+        kept = records[split]
+        if split != "train":  # --eval_examples limits each file
+            files = itertools.groupby(kept, lambda record: record.file)
+            kept = [one for _, group in files for one in readers.first_of(split, list(group), args.eval_examples)]
+        lengths = [sum(map(len, record[:3])) for record in kept]
+        if args.sliding_window and max(lengths) > min(args.curriculum) * segment_length(args):
+            raise UserError(f"a {split} record has {max(lengths):,} tokens, more than a window of --sliding_window")
+        say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens")
+        data[split] = Questions(kept, books.get(split), start_tokens(tokenizer), args)
+        if split != "test":
+            arrays += [part for record in kept for part in record[:3]] + (
+                [books[split].tokens] if split in books else []
+            )
+    about["examples"] = common.digest(*arrays)
+    return data
+
+
+def load_corpus(stored: dict, about: dict, args: Args) -> dict[str, Data]:
+    tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
+    if "val" not in tokens and "train" in tokens:  # one piece, since scattered windows would overlap training's
+        cut = len(tokens["train"]) - min(len(tokens["train"]) // 20, 100_000)
+        tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
+        about["hold_out"] = common.digest(tokens["val"])
+    for split, text in tokens.items():
+        needed = max(args.curriculum) * segment_length(args) + 1 if split == "train" and not args.eval_only else 2
+        if len(text) < needed:
+            raise UserError(f"the {split} text of {args.data} has {len(text)} tokens and needs {needed}: add more")
+        if split != "train" and args.eval_tokens:
+            tokens[split] = text[: args.eval_tokens + 1]
+        say(f"{split}: kept {len(tokens[split]):,} of {len(text):,} tokens")
+    about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
+    return {split: Corpus(text, args) for split, text in tokens.items()}
+
+
+def load_data(args: Args, tokenizer: Any, notes: dict[str, Any]) -> tuple[dict[str, Data], dict[str, Any]]:
+    """The splits, and their fingerprints. `notes` are the run's, and gain that of the filler."""
+    if args.data:
+        stored, about = readers.cached(tokenise, readers.find_splits(args), tokenizer, args, "text_field seed")
+        if "places" in about:
+            return load_questions(stored, about, tokenizer, args, notes), about
+    if args.filler:
+        raise UserError("--filler needs --data with records of input, question and target")
+    if args.data:
+        return load_corpus(stored, about, args), about
+    if args.stream:
+        raise UserError("--stream needs --data: without it this is the pass-key demo")
+    train = PassKeys(tokenizer, 2**17, [args.seed, 0], args)
+    val = PassKeys(tokenizer, args.eval_keys, [1, 1], args)
+    return dict(train=train, val=val), dict(examples=common.digest(), files=dict(train=""))
+
+
+# ---- Building the model, and hooks into it
+
+DEMO_CONFIG = dict(
+    model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8
+)
+DEMO_CONFIG |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
+# --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
+TINY_CONFIG = DEMO_CONFIG | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
+TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
+TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
+TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
+POSITION_WISE = "gpt2 gpt_neox llama gemma2 bloom lfm2".split()  # the families that `skipping_last_block` knows
+
+
+def decoder_layers(lm: Any) -> list[Any]:
     count = lm.config.get_text_config().num_hidden_layers
     for module in lm.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return list(module)
-    raise UserError(f"--memory associative finds no list of layers in {type(lm).__name__}: try --memory gated")
+    raise UserError(f"{type(lm).__name__} has no list of layers, which --memory associative and Muon need")
 
 
 @contextmanager
-def associating(model: RMT, memory: Tensor) -> Iterator[list[Tensor]]:
+def associating(model: RMT, state: Tensor) -> Iterator[list[Tensor]]:
     """Each layer reads its associative memory before it runs, and its output is collected. Other kinds have none."""
     outputs: list[Tensor] = []
 
-    def read_first(i: int, layer: Any, h: Tensor, *more: Any, **named: Any) -> Any:
-        h = model.associations[i].read(memory[:, i], h)
-        output = layer(h, *more, **named)
+    def read(i: int, h: Tensor, *more: Any) -> tuple:
+        return model.associations[i].read(state[:, i], h), *more
+
+    def collect(output: Any) -> None:
         outputs.append(output[0] if isinstance(output, tuple) else output)
-        return output
 
     with ExitStack() as hooks:
         for i, layer in enumerate(model.layers):
-            hooks.enter_context(around(layer, functools.partial(read_first, i)))
+            hooks.enter_context(common.hooked(layer, functools.partial(read, i), collect))
         yield outputs
 
 
-@contextmanager
-def head_at(lm: Any, positions: slice, scored: Tensor | None) -> Iterator[list[Tensor]]:
-    """The head runs only at these positions, and its whole input is collected.
-
-    A hook, because calling the head ourselves would miss what some families do to their logits.
-    """
-    hidden: list[Tensor] = []
-
-    def select(head: Any, h: Tensor) -> Tensor:
-        hidden.append(h)
-        wanted = h[:, positions].to(lm.get_output_embeddings().weight.dtype)
-        if scored is not None:
-            wanted = wanted.flatten(0, 1).index_select(0, scored)
-        with torch.autocast(h.device.type, enabled=False):  # a bf16 head ruins Pythia's loss
-            return head(wanted)
-
-    with around(lm.get_output_embeddings(), select):
-        yield hidden
-
-
-def shortcut(model: RMT, start: int) -> AbstractContextManager[None]:
-    """Within it, the last layer may pass over the positions before `start`."""
-    has_dropout = model.training and model.lm.config.model_type != "lfm2"
-    if "layer" in model.shortcuts and not has_dropout:
-        return shortening_last_layer(model.lm, start)
-    if "block" in model.shortcuts:
-        return skipping_last_block(model.lm, start)
-    return nullcontext()
-
-
-@torch.no_grad()
-def prove_shortcuts(model: RMT) -> None:
-    lm = model.lm
-    tricks: dict[str, Any] = dict(block=skipping_last_block)
-    if lm.config.model_type in ("llama", "lfm2") and hasattr(lm.base_model.layers[-1], "self_attn"):
-        tricks["layer"] = shortening_last_layer
-    was_training = lm.training
-    x = model.embed(torch.arange(2 * min(model.args.input_size, 8)).view(2, -1))
-    for name, trick in tricks.items():
-        with speed.Proof(f"shortening the last {name}", model.args) as proof, common.autocast(model.args, x.device):
-            stock = lm.eval().base_model(inputs_embeds=x, use_cache=False).last_hidden_state
-            with trick(lm, x.shape[1] - 2):
-                ours = lm.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
-            proof.check(last(ours, 2), last(stock, 2))
-        if proof.holds:
-            model.shortcuts.append(name)
-    lm.train(was_training)
-
-
-def skipping_last_block(lm: Any, start: int) -> AbstractContextManager[None]:
-    """When only the positions from `start` on are wanted, the last feed-forward block passes over the others."""
-    layers = getattr(lm.base_model, "layers", None) or getattr(lm.base_model, "h", [None])
-    mlp = getattr(layers[-1], "mlp", None) or getattr(layers[-1], "feed_forward", None)
-
-    def skip(block: Any, *inputs: Tensor) -> Tensor:
-        output = block(*(x[:, start:].contiguous() for x in inputs))
-        return F.pad(output, (0, 0, start, 0))
-
-    return nullcontext() if mlp is None or hasattr(mlp, "experts") else around(mlp, skip)
-
-
-def shortening_last_layer(lm: Any, start: int) -> AbstractContextManager[None]:
-    """The same, taken further for a Llama or an LFM2: before `start`, it computes only keys and values."""
-    layer = lm.base_model.layers[-1]
-    return around(layer, lambda _, *inputs, **named: llama_layer_from(start, layer, *inputs, **named))
-
-
-def llama_layer_from(start: int, layer: Any, hidden: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
-    """A layer's output at the positions from `start` on, and no others."""
-    attention = layer.self_attn
-    if hasattr(layer, "mlp"):
-        norm, out, second_norm, mlp = layer.input_layernorm, attention.o_proj, layer.post_attention_layernorm, layer.mlp
-    else:  # LFM2's names
-        norm, out, second_norm, mlp = layer.operator_norm, attention.out_proj, layer.ffn_norm, layer.feed_forward
-    heads = (-1, attention.head_dim)
-    x = norm(hidden)  # (B, L, d)
-    q = attention.q_proj(x[:, start:]).unflatten(2, heads)  # (B, L - start, heads, width)
-    k = attention.k_proj(x).unflatten(2, heads)  # (B, L, heads, width)
-    v = attention.v_proj(x).unflatten(2, heads)
-    if hasattr(attention, "q_layernorm"):
-        q = attention.q_layernorm(q)
-        k = attention.k_layernorm(k)
-    cos, sin = position_embeddings  # (1, L, width)
-    q = rotate(q, cos[:, start:], sin[:, start:])
-    k = rotate(k, cos, sin)
-
-    causal = x.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(start)
-    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    read = F.scaled_dot_product_attention(q, k, v, causal, scale=attention.scaling, enable_gqa=True)
-    h = hidden[:, start:] + out(read.transpose(1, 2).flatten(2))
-    return h + mlp(second_norm(h))
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions, on (B, L, heads, width)."""
-    first, second = x.chunk(2, dim=-1)
-    turned = torch.cat([-second, first], dim=-1)
-    return x * cos[:, :, None] + turned * sin[:, :, None]
-
-
-def sliding_mask(x: Tensor, width: int) -> Tensor:
-    """Additive: 0 inside the band, -inf outside."""
-    band = x.new_ones(x.shape[1], x.shape[1]).tril().triu(1 - width)
-    return band.log().expand(len(x), 1, -1, -1)
-
-
-# ---- Building the model
-
-TINY_LLAMA = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8)
-TINY_LLAMA |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
-# --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
-TINY_CONFIG = TINY_LLAMA | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
-TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
-TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
-TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
+def skipping_last_block(model: RMT, start: int) -> AbstractContextManager[None]:
+    """For speed. When only the positions from `start` on are wanted, the last feed-forward block skips the others."""
+    if model.lm.config.model_type not in POSITION_WISE or model.args.compile:  # it would recompile the layer
+        return nullcontext()
+    layer = decoder_layers(model.lm)[-1]
+    return common.hooked(
+        layer.mlp if hasattr(layer, "mlp") else layer.feed_forward,
+        before=lambda *inputs: tuple(x[:, start:].contiguous() for x in inputs),
+        after=lambda output: F.pad(output, (0, 0, start, 0)),
+    )
 
 
 class Adapter(nn.Sequential):
@@ -722,11 +1002,8 @@ class Adapter(nn.Sequential):
         self.scale = args.adapter_scale
         self.is_one_block = first is last
         if not self.is_one_block:  # as in OPT
-            first.register_forward_pre_hook(self.read)
+            first.register_forward_pre_hook(lambda block, inputs: setattr(self.carried, "x", inputs[0]))
         last.register_forward_hook(self.add)
-
-    def read(self, block: nn.Module, inputs: tuple[Tensor]) -> None:
-        self.carried.x = inputs[0]
 
     def add(self, block: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         x = inputs[0] if self.is_one_block else vars(self.carried).pop("x")
@@ -752,22 +1029,19 @@ def add_lora(lm: Any, args: Args) -> None:
         lora.target_modules = "all-linear"
     with common.blame(f"can't put LoRA on a {type(lm).__name__} (leave out --use_lora)"):
         peft.inject_adapter_in_model(lora, lm)
-    for weight in lm.parameters():
-        if weight.requires_grad:  # it was made in the backbone's dtype
-            weight.data = weight.data.float()
-    keep_lora_inputs(lm)
+    for layer in lm.modules():
+        if hasattr(layer, "lora_A"):
+            layer.lora_A.float()  # they were made in the backbone's dtype
+            layer.lora_B.float()
+            layer.cast_input_dtype_enabled = False  # peft would keep an fp32 copy, which autocast then casts back
 
 
 def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
-    from transformers import AutoConfig
-
-    with common.blame(f"can't load {args.model or args.model_cfg} {advice_on(args.model or args.model_cfg)}"):
-        if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
-            config = AutoConfig.from_pretrained(args.model or args.model_cfg, trust_remote_code=args.trust_remote_code)
-        else:
-            built_in = (TINY_CONFIG if args.model_cfg else TINY_LLAMA) | dict(vocab_size=len(tokenizer))
-            settings = json.loads(extra["config"]) if "config" in extra else built_in
-            config = AutoConfig.for_model(**settings)
+    if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
+        config = common.from_pretrained(transformers.AutoConfig, args.model or args.model_cfg, args)
+    else:
+        built_in = (TINY_CONFIG if args.model_cfg else DEMO_CONFIG) | dict(vocab_size=len(tokenizer))
+        config = transformers.AutoConfig.for_model(**json.loads(extra["config"]) if "config" in extra else built_in)
     for name, value in config.to_dict().items():
         if args.dropout is not None and re.search("dropout|pdrop", name) and isinstance(value, int | float):
             setattr(config, name, args.dropout)
@@ -777,129 +1051,120 @@ def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
     limit = getattr(config.get_text_config(), "max_position_embeddings", math.inf)
     if args.input_size * longest > limit:
         raise UserError(f"{longest} x --input_size {args.input_size} is beyond the model's {limit} positions")
+    if getattr(config.get_text_config(), "hidden_size_per_layer_input", 0):
+        raise UserError(f"{config.model_type} has per-layer token embeddings, which memory tokens lack: use another")
     return config
 
 
 def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     """`extra` is kept in checkpoints. A random start leaves its config there."""
-    from transformers import AutoModelForCausalLM
-
+    auto = transformers.AutoModelForCausalLM
     config = build_config(args, tokenizer, extra)
     if args.model:
-        load_backbone = frozen if args.freeze_model_weights or args.use_lora else pretrained
-        lm = load_backbone(AutoModelForCausalLM, args.model, args, config=config)
+        lm = common.load_model(auto, args, frozen=args.freeze_model_weights or args.use_lora, config=config)
     else:
         with common.blame(f"--model_cfg {args.model_cfg} is no causal LM"):
-            lm = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
+            lm = auto.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
-    if getattr(config.get_text_config(), "hidden_size_per_layer_input", 0):
-        raise UserError(f"{type(lm).__name__} has per-layer token embeddings, which memory tokens lack: use another")
-    check_vocabulary(tokenizer, lm)
-
+    common.check_vocabulary(tokenizer, lm)
+    common.keep_head_precise(lm)
+    stock = [*lm.parameters()] if args.model else []
     lm.requires_grad_(not args.freeze_model_weights)
     if args.use_lora:
         add_lora(lm, args)
     if args.use_adapter:
         add_adapters(lm, args)
-    model = RMT(lm, args)
-    prepare(lm.get_output_embeddings(), *model.layers)
-    if not args.compile:  # a shortcut would recompile the layer
-        prove_shortcuts(model)
-    return model
+    return RMT(lm, args, stock)
 
 
 # ---- Evaluation and generation
 
 
-@torch.no_grad()
-def read_windows(model: RMT, data: Data, windows: Windows, use_memory: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """As `model.forward`, but a block at a time, so that length costs no memory.
+def named(pattern: str, scores: dict[str, float]) -> dict[str, float]:
+    return {pattern.format(name): value for name, value in scores.items()}
 
-    The memory that it returns is the one that the first scored segment starts with.
+
+@torch.no_grad()
+def read_texts(model: RMT, texts: list[Text], use_memory: bool) -> tuple[Tensor, Tensor, int, Tensor]:
+    """As `model.forward`, on texts of as many segments, but 16 segments at a time, so that length costs no memory.
+
+    Returns the loss, each text's wrong guesses, where the first scored segment starts, and the state there.
     """
-    args = model.args
-    device = model.memory.device
-    size = model.segment_length
-    scored_from = windows.history // size * size
-    if args.sliding_window:
-        lows = [0]
-    elif use_memory:
-        lows = sorted({*range(0, windows.length, 16 * size), scored_from})
-    else:
-        lows = list(range(scored_from, windows.length, size))
-    memory = kept = model.first_memory(len(windows.ids))
-    loss = torch.zeros((), dtype=torch.float64, device=device)
-    wrong = torch.zeros(len(windows.ids), device=device)
-    for low, high in progress(list(itertools.pairwise([*lows, windows.length])), "blocks"):
-        if low == scored_from:
-            kept = memory
-        tokens = to_device(data.read(windows, low - args.overlap, high + 1), device)
-        history = max(windows.history - low, 0)
-        spans = None if windows.spans is None else windows.spans - low
-        carry = use_memory and high < windows.length
-        with common.autocast(args, device):
-            written, block_loss, block_wrong = model(tokens, history, memory, carry=carry, spans=spans)
-        if carry:
-            memory = written
+    S = model.segment_length
+    length = max(text.length for text in texts)
+    scored_from = 0 if model.args.sliding_window else min(text.length - text.scored for text in texts) // S * S
+    lows = sorted({*range(0, length, 16 * S), scored_from}) if use_memory else [*range(scored_from, length, S)]
+    state = kept = model.first_state(len(texts))
+    loss = torch.zeros((), dtype=torch.float64, device=state.device)
+    wrong = torch.zeros(len(texts), device=state.device)
+    blocks = list(itertools.pairwise([0, length] if model.args.sliding_window else [*lows, length]))
+    for low, high in common.progress(blocks, "blocks"):
+        kept = state if low == scored_from else kept
+        carry = use_memory and high < length
+        with common.autocast(model.args, state.device):
+            written, block_loss, block_wrong = model(collate(model, texts, low, high), state, carry=carry)
+        state = written if carry else state
         loss += block_loss
         wrong += block_wrong
-    return kept, loss, wrong
+    return loss, wrong, scored_from, kept
 
 
-def answer_of(model: RMT, windows: Windows, row: int, memory: Tensor, stop: int) -> list[int]:
-    """The model's own answer to one question of a batch, going on from the memory that `read_windows` kept.
-
-    The comments follow segments of 10, and an example that begins at 20 in its batch, with its question ending at 47.
-    """
-    assert windows.spans is not None
-    args = model.args
-    example = windows.examples[row]
-    begin, last_of_question, _ = windows.spans[row].tolist()
-    scored_from = windows.history // model.segment_length * model.segment_length  # 40, where the memory is
+def answer_of(model: RMT, text: Text, start: int, state: Tensor, stop: int) -> list[int]:
+    """The model's own answer to a question, going on from the state that its segment at `start` begins with."""
     reader = Reader(model)
-    start = 0
-    if scored_from > begin and not args.sliding_window:
-        start = scored_from - begin  # 20, among the example's own tokens
-        reader.memory = memory[row : row + 1]
-        reader.tokens = to_device(example.tokens(start - args.overlap, start)[None], memory.device)
-    prompt = example.tokens(start, last_of_question + 1 - begin).tolist()  # its tokens 20 to 27
-    return generate(model, prompt, min(2 * example.answer + 4, args.max_new_tokens), stop=stop, reader=reader)
+    reader.memory = state[None]
+    reader.tokens = common.to_device(text.tokens(start - model.args.overlap, start)[None], state.device)
+    prompt = text.tokens(start, text.length + 1 - text.scored).tolist()
+    return generate(model, prompt, min(2 * text.scored + 4, model.args.max_new_tokens), stop=stop, reader=reader)
 
 
-def score(
+def evaluate(
     model: RMT, data: Data, n: int, use_memory: bool = True, stop: int | None = None
-) -> tuple[dict[str, float], dict[int, list[int]]]:
-    """The scores on windows of n segments and, given the `stop` token, the answer to each question."""
+) -> tuple[dict[str, float], list[list[int]]]:
+    """The scores on texts of n segments and, given the `stop` token, the answer to each question."""
+    texts = data.cover(n)
+    counts = [(text.length - 1) // model.segment_length for text in texts]
+    alike = itertools.groupby(sorted(range(len(texts)), key=counts.__getitem__), counts.__getitem__)
     size = model.args.eval_batch_size or model.args.batch_size
-    batches = [part for windows in data.cover(n) for part in windows.split(size, long_apart=True)]
+    batches = [rows for _, group in alike for rows in common.chunks(list(group), size)]
     summed = torch.zeros((), dtype=torch.float64, device=model.memory.device)
-    right: list[tuple[int, bool]] = []
-    answers = []
-    model.eval()
-    for windows in progress(common.share(batches), "evaluating"):
-        memory, loss, wrong = read_windows(model, data, windows, use_memory)
+    done = []
+    for rows in common.progress(common.share(batches), "evaluating"):
+        loss, wrong, start, states = read_texts(model.eval(), [texts[i] for i in rows], use_memory)
         summed += loss
-        if isinstance(data, Questions):  # greedy decoding gives the answer and its end just when no guess is wrong
-            right += zip(windows.ids.tolist(), (wrong == 0).tolist(), strict=True)
-        if stop is not None and isinstance(data, Questions):
-            for row, i in enumerate(windows.ids.tolist()):
-                gold = data.records[i].answer[:-1].tolist()
-                answers.append((i, answer_of(model, windows, row, memory, stop) if wrong[row] else gold))
-    (total_loss,) = common.total(summed.item())
-    mean_loss = total_loss / sum(windows.scored for windows in batches)
+        for i, misses, state in zip(rows, wrong.tolist(), states, strict=True):
+            # Greedy decoding gives the right answer and its end just when no guess is wrong.
+            answer = [] if stop is None else texts[i].pieces[-1][:-1].tolist()
+            if misses and stop is not None:
+                answer = answer_of(model, texts[i], start, state, stop)
+            done.append((i, not misses, answer))
+    _, right, answers = zip(*sorted(common.gather(done)), strict=True)
+    mean_loss = common.total(summed) / int(sum(text.scored for text in texts))
     scores = dict(loss=mean_loss, ppl=math.exp(min(mean_loss, 700)))
-    if isinstance(data, Questions):
-        scores |= corpus.percentages(data, "accuracy", [is_right for _, is_right in sorted(common.gather(right))])
-    return scores, dict(common.gather(answers))
+    return scores if isinstance(data, Corpus) else scores | percentages(data, "accuracy", right), list(answers)
 
 
-def evaluate(model: RMT, data: Data, n: int, use_memory: bool = True) -> dict[str, float]:
-    return score(model, data, n, use_memory)[0]
+def percentages(data: Data, metric: str, values: Sequence[float]) -> dict[str, float]:
+    """The mean of a value for each question: of each file, where there are several, and then of all."""
+    files = np.array([record.file for record in data.records] if isinstance(data, Questions) else [])
+    means = {f"{file}_{metric}": np.array(values)[files == file].mean() for file in dict.fromkeys(files) if file}
+    return {name: 100 * float(mean) for name, mean in (means | {metric: np.mean(values)}).items()}
 
 
-def validate(model: RMT, data: dict[str, Data]) -> tuple[dict[str, float], float]:
-    metrics = {f"val_{name}": value for name, value in evaluate(model, data["val"], model.args.max_n_segments).items()}
-    return metrics, -metrics["val_loss"]
+def score_answers(data: Questions, answers: list[list[int]], tokenizer: Any, predictions: Path) -> dict[str, float]:
+    """SQuAD's two scores, against the best of each question's right answers."""
+    f1 = []
+    exact = []
+    lines = []
+    for record, tokens in zip(data.records, answers, strict=True):
+        question, answer = (tokenizer.decode(part).strip() for part in (record.question, tokens))
+        said, *golds = map(readers.answer_words, [answer, *record.golds])
+        f1.append(max(readers.overlap_f1(said, gold) for gold in golds))
+        exact.append(said in golds)
+        line = dict(question=question, prediction=answer, gold=record.golds[0], golds=record.golds)
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    common.write(predictions, "".join(lines))
+    return percentages(data, "f1", f1) | percentages(data, "exact_match", exact)
 
 
 def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str, float]:
@@ -908,40 +1173,28 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
     results = dict[str, float]()
     for split in [split for split in ("val", "test") if split in data]:
         source = data[split]
-        is_users = type(source) is Questions
-        more_lengths = args.eval_lengths if split == "val" or is_users else None
-        if is_users and more_lengths and not args.filler:
-            warn("--eval_lengths does nothing without --filler: each record has its own length")
-            more_lengths = None
+        more_lengths = args.eval_lengths if split == "val" or isinstance(source, Questions) else None
         for n in sorted({args.max_n_segments, *(more_lengths or [])}):
-            is_main = n == args.max_n_segments
-            carried, answers = score(model, source, n, stop=tokenizer.eos_token_id if is_users and is_main else None)
-            reset = evaluate(model, source, n, use_memory=False) if len(model.memory) else carried
+            suffix = "" if n == args.max_n_segments else f"_at_{n}"
+            is_answered = isinstance(source, Questions) and not suffix
+            carried, answers = evaluate(model, source, n, stop=tokenizer.eos_token_id if is_answered else None)
+            reset = evaluate(model, source, n, use_memory=False)[0] if args.num_mem_tokens else carried
             shown = list(carried)[-1]
-            length = corpus.describe_length(source, n, args)
+            length = f"texts of up to {max(text.length for text in source.cover(n)):>9,} tokens"
             say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
-            if answers and isinstance(source, Questions):
-                corpus.write_predictions(Path(args.out, f"{split}_predictions.jsonl"), source, answers, tokenizer)
-                carried = carried | corpus.answer_scores(source, answers, tokenizer)
-            suffix = "" if is_main else f"_at_{n}"
-            results |= {f"{split}_{name}{suffix}": value for name, value in carried.items()}
-            results |= {f"{split}_{name}_no_memory{suffix}": value for name, value in reset.items()}
-    if trains(args) and results.get("val_accuracy", 100) < 100 * MASTERED:
-        advice = "raise --steps, or give it more questions or a pretrained --model"
+            if isinstance(source, Questions) and is_answered:
+                carried = carried | score_answers(
+                    source, answers, tokenizer, Path(args.out, f"{split}_predictions.jsonl")
+                )
+            results |= named(f"{split}_{{}}{suffix}", carried) | named(f"{split}_{{}}_no_memory{suffix}", reset)
+    if common.trains(args) and results.get("val_accuracy", 100) < 90:
+        advice = "docs/rmt.md says what to do when a run stalls"
         warn(f"the task is not learned: {results['val_accuracy']:.0f}% of the validation answers are right; {advice}")
-    if common.rank() == 0 and args.show_valid_examples:
-        show_examples(model, tokenizer, data.get("val") or data["test"])
+    for text in source.cover(args.max_n_segments)[: args.show_valid_examples if common.rank() == 0 else 0]:
+        prompt, truth = np.split(text.tokens(0, text.length + 1), [-text.scored])
+        parts = prompt[-24:], truth[:24], generate(model, prompt.tolist(), len(truth[:24]))
+        say("after {!r}\n   text: {!r}\n  model: {!r}".format(*map(tokenizer.decode, parts)))
     return results
-
-
-def show_examples(model: RMT, tokenizer: Any, data: Data) -> None:
-    examples = (one for windows in data.cover(model.args.max_n_segments) for one in windows.split(1))
-    for windows in itertools.islice(examples, model.args.show_valid_examples):
-        tokens = data.read(windows, 0, min(windows.length, windows.history + 24) + 1)[0].tolist()
-        prompt = tokens[: windows.history + 1]
-        truth = tokens[windows.history + 1 :]
-        texts = [tokenizer.decode(ids) for ids in (prompt[-24:], truth, generate(model, prompt, len(truth)))]
-        say("after {!r}\n   text: {!r}\n  model: {!r}".format(*texts))
 
 
 class Reader:
@@ -949,7 +1202,7 @@ class Reader:
 
     def __init__(self, model: RMT) -> None:
         self.model = model.eval()
-        self.memory = model.first_memory(1)
+        self.memory = model.first_state(1)
         self.tokens = torch.full((1, model.args.overlap), BLANK, device=model.memory.device)  # of this segment
         self.cache = None
 
@@ -962,30 +1215,28 @@ class Reader:
     @torch.no_grad()
     def read(self, tokens: Tensor) -> Tensor:
         """Take (1, T) more tokens, and return the (V,) logits for the one after them."""
-        with common.autocast(self.model.args, tokens.device):
-            return self.advance(tokens)
-
-    def advance(self, tokens: Tensor) -> Tensor:
         model = self.model
-        size = self.model.segment_length
+        S = model.segment_length
+        full = model.args.overlap + S
         self.tokens = torch.cat([self.tokens, tokens], dim=1)
-        if model.args.sliding_window:
-            self.tokens = self.tokens[:, -size * model.args.max_n_segments :]
-            return model.predict(model.embed(self.tokens), slice(-1, None))[1][0, 0]
-        full = model.args.overlap + size
-        while self.tokens.shape[1] > full:
-            if len(model.memory):
-                self.memory = model.segment(self.memory, self.tokens[:, :full], tokens[:, :0], write=True)[0]
-            self.tokens = self.tokens[:, size:]
-            self.cache = None
-        if self.cache is None:
-            before, _ = model.memory_tokens(self.memory)
-            x = torch.cat([before, model.embed(self.tokens)], dim=1)
-        else:
+        with common.autocast(model.args, tokens.device):
+            if model.args.sliding_window:
+                self.tokens = self.tokens[:, -S * model.args.max_n_segments :]
+                return model.predict(model.embed(self.tokens), [0], [-1])[1][0]
+            while self.tokens.shape[1] > full:
+                if len(model.memory):
+                    self.memory = model.segment(self.memory, self.tokens[:, :full], tokens, np.zeros(1), write=True)[0]
+                self.tokens = self.tokens[:, S:]
+                self.cache = None
             x = model.embed(tokens)
-        with associating(model, self.memory), head_at(model.lm, slice(-1, None), None):
-            out = model.lm(inputs_embeds=x, cache=self.cache, use_cache=True)
-        self.cache = out.cache
+            if self.cache is None:
+                before, _ = model.around_text(self.memory)
+                x = torch.cat([before, model.embed(self.tokens)], dim=1)
+            with associating(model, self.memory), common.hooked(model.lm.get_output_embeddings(), lambda h: h[:, -1:]):
+                out = model.lm(inputs_embeds=x, cache=self.cache, use_cache=True)
+        if self.cache is not None and out.get("cache") is not self.cache:
+            raise UserError(f"the code of {type(model.lm).__name__} ignores `cache=`, so it can't generate: update it")
+        self.cache = out.get("cache")
         return out.logits[0, -1]
 
 
@@ -1005,86 +1256,94 @@ def generate(
     while len(new) < max_new_tokens:
         logits = reader.read(tokens)
         V = len(logits)
-        candidates = min(top_k or V, V) if temperature else 1
-        logits, ids = logits.topk(candidates)
+        logits, ids = logits.topk(min(top_k or V, V) if temperature else 1)
         probabilities = (logits / (temperature or 1)).softmax(-1)
         tokens = ids[torch.multinomial(probabilities, 1)][None]  # (1, 1)
-        token = int(tokens)
-        if token == stop:
+        if int(tokens) == stop:
             break
-        new.append(token)
+        new.append(int(tokens))
     return new
 
 
 def read_text(model: RMT, tokens: list[int]) -> Reader:
     reader = Reader(model)
-    for block in progress(chunks(tokens, 100 * model.segment_length), "reading"):
+    for block in common.progress(common.chunks(tokens, 100 * model.segment_length), "reading"):
         reader.read(torch.tensor([block], device=model.memory.device))
     return reader
 
 
-def generate_file(model: RMT, tokenizer: Any, args: Args) -> None:
-    """The file is read once, however many questions there are."""
-    text, prompts = corpus.read_prompts(args, tokenizer)
-    if common.rank() == 0:
-        reader = read_text(model, text)
+def generate_file(model: RMT, tokenizer: Any, args: Args) -> dict[str, float]:
+    """Continues each text, or answers the questions about it. A text is read once, however many those are."""
+    source = Files([Path(args.generate)])
+    has_records = readers.holds_rows(source)
+    if not has_records:
+        tasks = [("\n".join(readers.read_lines(source[0])), args.question)]
+    elif asks_questions(source, args.text_field):
+        asked = map(read_question, read_records(source, args.text_field))
+        tasks = [(story, args.question or [question]) for story, question in asked]
+    else:
+        tasks = [(row.text(args.text_field), args.question) for row in read_records(source, args.text_field)]
+    for text, questions in tasks if common.rank() == 0 else []:
+        if not all(part.strip() for part in [text, *(questions or [])]):
+            raise UserError(f"a text or a question of --generate {args.generate} is empty")
+        tokens = start_tokens(tokenizer)
+        tokens += encode_part(tokenizer, text) if questions else itertools.chain(*encode(tokenizer, [text]))
+        prompts = [encode_part(tokenizer, question) for question in questions] if questions else [[tokens.pop()]]
+        reader = read_text(model, tokens)
         settings = args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id
         for prompt in prompts:
             torch.manual_seed(args.seed)
             new = tokenizer.decode(generate(model, prompt, *settings, reader.fork()))
-            print(" ".join(new.split()) if args.question else new)
+            print(" ".join(new.split()) if questions or has_records else new)
+    return {}
 
 
 # ---- Loading and export
 
 USAGE = """
-import rmt_lm  # the script that trained it is in this folder, and needs nano-methods installed
+import rmt_lm  # the source that trained it is in this folder
 
 model, tokenizer = rmt_lm.load(".")
 print(tokenizer.decode(rmt_lm.generate(model, tokenizer.encode("The"), max_new_tokens=20)))
 """
 
 
-def load(
-    path: str | Path,
-    device: str | torch.device = "cpu",
-    trust_remote_code: bool = False,
-    model: str | Path | None = None,
-) -> tuple[RMT, Any]:
+def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False, model: Any = None) -> tuple[RMT, Any]:
     """The model and tokenizer of a run folder (its best weights), a checkpoint or an export.
 
     `model` is where the base model is now, if it has moved.
     """
-    saved = common.read_checkpoint(path, __file__)
-    args = build_parser().reopen(saved, path, model, dtype="fp32", trust_remote_code=trust_remote_code)
-    tokenizer = corpus.build_tokenizer(args)
+    args, saved = build_parser().reopen(path, model, trust_remote_code)
+    tokenizer = build_tokenizer(args)
     rmt = build_model(args, tokenizer, saved["extra"])
-    common.restore(rmt, saved)
+    common.restore(rmt, tokenizer, saved)
     return rmt.to(device).eval(), tokenizer
 
 
-def export(model: RMT, tokenizer: Any, run: Run) -> None:
+def export(model: RMT, tokenizer: Any, run: common.Run) -> dict[str, float]:
     """A stock backbone with LoRA merged into it, and beside it the memory's weights and any adapters."""
-    for name, module in list(model.lm.named_modules()):
+    lm = model.lm
+    for name, module in list(lm.named_modules()):
         if hasattr(module, "lora_A"):
             module.merge()
-            model.lm.set_submodule(name, module.base_layer)
+            lm.set_submodule(name, module.base_layer)
     ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.") or ".adapter." in name}
-    model.lm.to(export_dtype(model.args))  # ours stay in fp32
-    stock = {name: w for name, w in model.lm.state_dict().items() if f"lm.{name}" not in ours}
+    lm.to(common.DTYPES[model.args.dtype])  # ours stay in fp32
+    lm.generation_config = transformers.GenerationConfig.from_model_config(lm.config)
     inputs = (
         f"Text of any length, read {model.segment_length} tokens at a time. Stock `from_pretrained` loads the "
         f"backbone alone: the {model.kind} memory is in `{common.EXPORT_TENSORS}`. To ask about a text, "
         'run `python rmt_lm.py --out . --generate FILE --question "..."`.'
     )
-    with common.together():
-        if common.rank() == 0:
-            with run.export() as folder:
-                model.lm.save_pretrained(folder, state_dict=stock)
-                for_serving(tokenizer, causal=True).save_pretrained(folder)
-                write_readme(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
-                changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None)
-                make_portable(run, folder, ours, "lm.", {}, **changed)
+    if common.rank() == 0:
+        with common.exporting(run) as folder:
+            lm.save_pretrained(folder, state_dict={k: w for k, w in lm.state_dict().items() if f"lm.{k}" not in ours})
+            common.for_serving(tokenizer, causal=True).save_pretrained(folder)
+            common.suit_transformers_4(folder)
+            common.write_card(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
+            changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None, eval_lengths=None)
+            common.write_run_json(run, folder, ours, changed)
+    return {}
 
 
 # ---- Flags
@@ -1093,184 +1352,118 @@ DEMO = dict(input_size=20, num_mem_tokens=3, curriculum=[2, 3, 4, 6, 10, 20], st
 DEMO |= dict(warmup=50, memory_noise=0.9, recompute=False, log_every=60, eval_every=0)
 DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
-# The defaults of --model_cfg tiny, which learn bAbI's questions in a book.
+# The defaults of --model_cfg tiny, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
 TINY |= dict(steps=6000, hurry=2, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
 TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
-TINY_ASSOCIATIVE = TINY | dict(memory_noise=12.0)
-OPTIMIZERS = ["adamw", "adafactor", "muon"]
-MEMORIES = ["paper", "gated", "associative"]
-PLUMBING = "--model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls".split()
-PLUMBING += "--target_seq_len --k1 --data_n_workers --save_best --input_prefix --segment_ordering".split()
-PLUMBING += "--memory_forward_func --memory_layers --share_memory_layers --reconstruction_loss_coef".split()
-PLUMBING += "--retain_graph --use_truncated_backward --scale_parameter --relative_step --warmup_init".split()
 
-
-# The reference code, run_finetuning_lm_rmt.py: what it uses where a launch line is silent, and its names for our flags.
+# The authors' run_finetuning_lm_rmt.py: what it uses where a launch line is silent, and its names for our flags.
 PAPER = dict(memory="paper", memory_lr_scale=1.0, num_mem_tokens=0, max_n_segments=1, seed=42)
 PAPER |= dict(schedule="constant", warmup=0.0, weight_decay=0.0, max_grad_norm=0.0)
-SPELLINGS = dict(
-    model="--from_pretrained",
-    data="--task_name",
-    k2="--bptt_depth",
-    steps="--iters",
-    grad_accum="--gradient_accumulation_steps",
-    schedule="--lr_scheduler",
-    warmup="--num_warmup_steps",
-    max_grad_norm="--clip_grad_norm",
-    out="--model_path",
-    log_every="--log_interval",
-    eval_every="--valid_interval",
-    save_every="--save_interval",
-    patience="--early_stopping_patience",
-    init_from="--model_cpt --backbone_cpt",
-    eval_only="--validate_only",
-)
+SPELLINGS = """
+    --model --from_pretrained; --data --task_name; --out --model_path; --init_from --model_cpt --backbone_cpt;
+    --k2 --bptt_depth; --steps --iters; --grad_accum --gradient_accumulation_steps; --schedule --lr_scheduler;
+    --warmup --num_warmup_steps; --max_grad_norm --clip_grad_norm; --patience --early_stopping_patience;
+    --log_every --log_interval; --eval_every --valid_interval; --save_every --save_interval;
+    --eval_only --validate_only"""
+PLUMBING = """
+    --model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls --target_seq_len --k1
+    --data_n_workers --save_best --input_prefix --segment_ordering --memory_forward_func --memory_layers
+    --share_memory_layers --reconstruction_loss_coef --retain_graph --use_truncated_backward --scale_parameter
+    --relative_step --warmup_init"""
 
 
-def build_parser() -> flags.Parser:
-    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
-    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+def build_parser() -> common.Parser:
+    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+    parser.set_defaults(steps=1000, lr=1e-4, weight_decay=0.001)
+    parser.refuse("--working_dir", "change to that folder first", unless=".")
     # fmt: off
     flag = parser.section("model")
-    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
-    flag.base("--model", type=place, help="Hub id or folder (GPT-2 if only --data is given)")
-    flag.base("--model_cfg", type=place, help="a config to start from at random, or tiny, the built-in one")
-    flag.base("--tokenizer", type=place, help="Hub id or folder, if not the model's own")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag("--memory", choices=MEMORIES, default="gated", was="paper", help="how a segment's memory reaches the next")
+    flag("--model_cfg", type=common.place, help="a config to start from at random, or tiny, which has the table TINY")
+    flag("--tokenizer", type=common.place, help="Hub id or folder, if not the model's own")
+    flag("--memory", choices=["paper", "gated", "associative"], default="gated", help="what a segment leaves the next")
     flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
     flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
     flag("--overlap", type=WHOLE, default=0, help="tokens of the segment before that each one reads again")
     flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
-    flag.fixed("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
-    flag.fixed("--dropout", type=SHARE, help="replaces the backbone's dropout rates")
-    flag.fixed("--frozen_dtype", **flags.FROZEN_DTYPE)
     flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
     flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
     flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
     flag("--lora_attn_alpha", type=REAL, default=32, help="LoRA's scale, times its rank")
-    flag.fixed("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
     flag("--use_adapter", **SWITCH, help="put an adapter beside each feed-forward block")
     flag("--adapter_bottleneck_dim", type=COUNT, default=512, help="the adapters' inner width")
-    flag.fixed("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
     flag("--adapter_scale", type=REAL, default=4.0, help="multiplies the adapters' output")
-    flag = parser.section("data")
-    flag.free("--data", type=place, help="file, folder of splits or Hub id; left out, the pass-key demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else the end of the training text")
-    flag.fixed("--data_version", **flags.DATA_VERSION)
-    flag.fixed("--text_field", default="text", help="the field of a record that holds its text")
-    flag.free("--filler", type=place, metavar="BOOK", help="hide the sentences of each question's record in this text")
-    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag.fixed("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
-    flag.fixed("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
-    flag.fixed("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
-    flag.fixed("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
-    flag.fixed("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 90%% of answers are right")
-    flag.fixed("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
-    flag.fixed("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag = parser.section("training")
-    flag.fixed("--k2", type=flags.number(int, -1), default=-1, help="segments with a gradient, or -1")
-    flag.free("--recompute", **BOOL, help="rerun segments in the backward pass; left out, above 8")
-    flag.fixed("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
-    flag.free("--steps", type=COUNT, default=1000, help="optimizer updates")
-    flag.free("--batch_size", type=COUNT, default=8, help="windows per micro-batch on each rank")
-    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="muon suits a random start")
-    flag.fixed("--lr", type=REAL, default=1e-4, help="peak learning rate")
-    flag.fixed("--memory_lr_scale", type=REAL, was=1.0, help="of the memory; left out, 100 if it is gated")
-    flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
-    flag.fixed("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag.fixed("--weight_decay", type=REAL, default=0.001, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag.fixed("--clip_grad_value", type=REAL, default=0.0, help="clip each element instead; 0 doesn't")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", default="out/rmt_lm", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
-    flag.free("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
-    flag.free("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
-    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-    flag.fixed("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
-    flag.fixed("--eval_keys", type=COUNT, default=200, help="pass keys to score")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many questions at the start of each split")
-    flag.free("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
-    flag.fixed("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
-    flag.free("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
-    flag.once("--generate", metavar="FILE", help="continue the text in this file")
-    flag.once("--question", action=flags.Repeated, help="answer this about --generate's file; may be repeated")
-    flag.free("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
-    flag.free("--temperature", type=REAL, default=0.0, help="0 is greedy")
-    flag.free("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    flag("--text_field", default="text", help="the field of a record that holds its text")
+    flag("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
+    flag("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
+    flag("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
+    flag("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
+    flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 90%% of answers are right")
+    flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
+    flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
+    flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
+    flag("--k2", type=common.number(int, -1), default=-1, help="segments with a gradient, or -1")
+    flag("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
+    flag("--optimizer", "--optim", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help=" ")
+    flag("--memory_lr_scale", type=REAL, help="of all weights outside the backbone; left out, 100 if gated, else 1")
+    flag("--clip_grad_value", type=REAL, default=0.0, help="clip each element in place of the norm; 0 doesn't")
+    flag("--lora_dropout", type=SHARE, default=0.1, help="on LoRA's input")
+    flag("--adapter_dropout", type=SHARE, default=0.1, help="inside the adapters")
+    flag("--eval_tokens", type=COUNT, help="score only this many tokens at the start of each split")
+    flag("--eval_keys", type=COUNT, default=200, help="pass keys to score")
+    flag("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
+    flag = parser.section("free")
+    flag("--filler", type=common.place, metavar="BOOK", help="hide the sentences of each question's story in this text")
+    flag("--batch_size", type=COUNT, default=8, help="texts per micro-batch on each rank")
+    flag("--recompute", **BOOL, help="rerun segments in the backward pass; left out, if gradients cross more than 8")
+    flag("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
+    flag("--show_valid_examples", type=WHOLE, default=0, help="print this many at the end, continued")
+    flag("--max_new_tokens", type=COUNT, default=100, help="tokens to generate")
+    flag("--temperature", type=REAL, default=0.0, help="of sampling; 0 is greedy")
+    flag("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
+    flag = parser.section("once")
+    flag("--question", action="append", help="answer this about --generate's text; may be repeated")
     # fmt: on
-    parser.epilog = f"--model_cfg tiny has these defaults instead:\n{flags.as_flags(TINY)}"
-    parser.preset = tiny_defaults
-    parser.paper = PAPER
-    parser.ignore(PLUMBING)
-    parser.refuse("--working_dir", "change to that folder first", unless=".")
     return parser
 
 
-def tiny_defaults(args: Args) -> dict[str, Any]:
+def preset(args: Args) -> dict[str, Any]:
+    if not args.data:
+        return PRETRAINED_DEMO if args.model else DEMO
     if args.model_cfg != "tiny":
         return {}
-    return TINY_ASSOCIATIVE if args.memory == "associative" else TINY
+    return TINY | dict(memory_noise=12.0) if args.memory == "associative" else TINY
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: PRETRAINED_DEMO if args.model else DEMO)
-    settle_model_flags(args, typed)
-    settle_lengths(args, typed)
-    return args
-
-
-def is_associative(args: Args) -> bool:
-    return args.memory == "associative" and args.num_mem_tokens > 0
-
-
-def settle_model_flags(args: Args, typed: set[str]) -> None:
-    given = typed | origin(args).inherited
-
+def parse_args(argv: Sequence[Any] | None = None) -> Args:
+    args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
         args.data = f"Salesforce/wikitext:{args.data}"
-    if args.data and not (args.model or args.model_cfg or args.init_from) and trains(args):
+    if args.data and not (args.model or args.model_cfg or args.init_from) and common.trains(args):
         args.model = "openai-community/gpt2"
     if args.data and args.model_cfg and not (args.model or args.tokenizer):
         raise UserError("--model_cfg needs --tokenizer")
-    if "clip_grad_value" in typed and "max_grad_norm" not in given:
-        args.max_grad_norm = 0.0
+    if "memory" in typed and args.memory != "paper" and not args.num_mem_tokens and "num_mem_tokens" not in given:
+        raise UserError(f"--paper has no memory tokens, so --memory {args.memory} needs --num_mem_tokens")
     if args.sliding_window:
         if args.stream or "num_mem_tokens" in typed and args.num_mem_tokens:
             raise UserError("--sliding_window has no memory: leave out --num_mem_tokens and --stream")
-        if "k2" in typed:
-            warn("--k2 does nothing under --sliding_window, which reads a window in one pass")
         args.num_mem_tokens = args.overlap = 0
-    if args.k2 == 0:
-        raise UserError("--k2 0 leaves no gradient: use 1 or more, or -1 for all segments")
-    if is_associative(args) and args.compile:
+    if args.k2 == 0 or args.steps < 0:
+        raise UserError("--k2 and --steps should be at least 1, though --k2 -1 is all segments")
+    if args.memory == "associative" and args.num_mem_tokens and args.compile:
         raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
-    if args.memory_lr_scale is None:
-        args.memory_lr_scale = 100.0 if args.memory == "gated" else 1.0
     if args.question and not args.generate:
         raise UserError("--question needs the text that it is about: name the file with --generate")
-
-
-def settle_lengths(args: Args, typed: set[str]) -> None:
-    given = typed | origin(args).inherited
     if segment_length(args) < 1:
         raise UserError(f"--input_size {args.input_size} leaves no room for text beside the memory and --overlap")
+    if "clip_grad_value" in typed and "max_grad_norm" not in given:
+        args.max_grad_norm = 0.0
+    if args.memory_lr_scale is None:
+        args.memory_lr_scale = 100.0 if args.memory == "gated" else 1.0
+
     if "input_seq_len" in typed:
         n = math.ceil(args.input_seq_len / segment_length(args))
         if "max_n_segments" in typed and n != args.max_n_segments:
@@ -1284,14 +1477,12 @@ def settle_lengths(args: Args, typed: set[str]) -> None:
     if "curriculum" in typed and not given & {"max_n_segments", "input_seq_len"}:  # it beats --paper's one segment
         args.max_n_segments = None
     args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
-    if "curriculum" not in (given if trains(args) else typed):  # the demo's stages give way to a typed length
+    if "curriculum" not in (given if common.trains(args) else typed):  # a preset's stages give way to a typed length
         args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
     if args.recompute is None:
         args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8
+    return args
 
-
-if not TYPE_CHECKING:  # so that mypy still sees typos
-    __getattr__ = released.forwarder("rmt_lm", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

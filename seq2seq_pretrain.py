@@ -12,43 +12,30 @@ pairs, the pairs are made by T5's span corruption. Hao, Liu and Mou, arXiv 2210.
 from __future__ import annotations
 
 import functools
+import html
 import importlib.util
+import itertools
 import json
 import math
+import os
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 
-if not all(map(importlib.util.find_spec, ["common", "nanokit"])):
-    raise SystemExit("error: common.py or nanokit/ is missing: copy both here, or `pip install -e .` in their repo")
-
-
 import common
-from common import Args, UserError, say, warn
-from nanokit import flags, released, speed
-from nanokit.console import entry_point, interrupted, progress
-from nanokit.exports import export_dtype, for_serving, literal, make_portable, write_readme
-from nanokit.flags import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
-from nanokit.hooks import around
-from nanokit.models import advice_on, check_vocabulary, has_idle_weights, pretrained
-from nanokit.muon import Muon, layer_matrices
-from nanokit.origin import origin, trains
-from nanokit.paths import digest, place
-from nanokit.prepare import vocabulary
-from nanokit.prepare.parallel import find_sources, survey
-from nanokit.read import splits
-from nanokit.read.splits import hold_out_seed
-from nanokit.read.text import read_lines
-from nanokit.read.tokens import clip
-from nanokit.run import Run
-from nanokit.score.texts import bleu, has_sacrebleu, text_scores
-from nanokit.steps import chunks, global_batch, learning_rate, order, pad, seed_dropout, to_device
+import readers
+from common import BOOL, COUNT, POSITIVE, SHARE, SWITCH, WHOLE, Args, UserError, say, warn
+from readers import Files, Row
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
 
@@ -66,11 +53,17 @@ class Seq2Seq(nn.Module):
         super().__init__()
         self.lm = lm
         self.args = args
+        self.stock = set(lm.parameters() if args.model else [])  # a checkpoint needs these only if they train
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss, summed over the real target tokens."""
+
+        def real_targets(hidden: Tensor) -> Tensor:
+            return hidden.flatten(0, 1).index_select(0, batch.scored)  # so there are no logits on padding
+
         # The decoder needs no mask: its padding is on the right, where no real token looks.
-        with head_at(self.lm, batch.scored):  # logits only at the real targets
+        # A hook, because calling the head ourselves would miss T5's rescaling and BART's bias.
+        with common.hooked(self.lm.get_output_embeddings(), before=real_targets):
             out = self.lm(
                 input_ids=batch.source,
                 attention_mask=batch.mask.long(),  # LongT5 subtracts from it
@@ -81,13 +74,13 @@ class Seq2Seq(nn.Module):
         if self.args.temperature != 1:
             logits = logits * self.args.temperature  # times, not divided by, as in Hao et al.'s code
         smoothing = self.args.label_smoothing if self.training else 0.0
-        return cross_entropy(logits, batch.targets, label_smoothing=smoothing, reduction="sum")
+        return F.cross_entropy(logits, batch.targets, label_smoothing=smoothing, reduction="sum")
 
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
         padding = self.lm.config.pad_token_id
         sources, targets = zip(*pairs, strict=True)
-        source, mask = pad(sources, padding)  # (B, S)
-        target, real = pad(targets, padding)  # (B, T)
+        source, mask = common.pad(sources, padding)  # (B, S)
+        target, real = common.pad(targets, padding)  # (B, T)
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
         # Pad tokens must stay at the end: the built-in model is an M2M100, which gives them no position.
@@ -97,8 +90,7 @@ class Seq2Seq(nn.Module):
 
         scored = np.flatnonzero(real)  # (N,)
         arrays = source, mask, shifted, scored, target[real]
-        device = self.lm.device
-        return Batch(*(to_device(array, device) for array in arrays))
+        return Batch(*(common.to_device(array, self.lm.device) for array in arrays))
 
 
 class TokenBatches:
@@ -142,7 +134,7 @@ class TokenBatches:
     def __getitem__(self, position: int) -> np.ndarray:
         """The members of the batch at this place in an endless run of shuffled epochs."""
         epoch = position // len(self)
-        (i,) = order(len(self), self.seed, position, 1)
+        (i,) = common.order(len(self), self.seed, position, 1)
         first = self.ends[i]
         end = self.ends[i + 1]
         return self.sorted(epoch)[first:end]
@@ -210,58 +202,54 @@ class Average:
 # ---- Training
 
 
-@entry_point()
-def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = Run(args, __file__)
+    run = common.Run(args, build_parser(), __file__, argv)
     config = build_config(args, run.extra)
     scaler = common.precision(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
-    tokenizer = vocabulary.build_tokenizer(args, run.extra)
-    data = {} if args.generate or args.export else load_data(args, tokenizer)
+    tokenizer = build_tokenizer(args, run.extra)
+    if not (args.generate or args.export):
+        data, about = load_data(args, tokenizer, is_new=not run.resuming)
+        run.check_data(about)
     model = build_model(args, config, tokenizer, run.extra).to(device)
-    run.restore(model)
-    if not (run.training and run.resuming):
+    run.restore(model, tokenizer)
+    if not (common.trains(args) and run.resuming):
         restore_average(model, run.saved)
     if args.generate:
-        generate_file(model, tokenizer, args)
-        return {}
+        return generate_file(model, tokenizer, args)
     if args.export:
-        export(model, tokenizer, run)
-        return {}
+        return export(model, tokenizer, run)
     if args.eval_only:
         return run.report(final_results(model, tokenizer, data))
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = build_optimizer(model.lm, weights, args)
+    optimizer = build_optimizer(model, weights)
     average = Average(weights, args.average)
-    fingerprint = digest(data["train"].tokens, data["val"].tokens)
-    run.start(model, optimizer, scaler, fingerprint, also={f"mean {i}": mean for i, mean in enumerate(average.means)})
-    speed.settle_recompute(model.lm, args.max_tokens, args)
-    speed.use_faster_dropout(model)
-    if args.compile:
-        speed.compile_layers(model)
-    ddp = common.data_parallel(model, find_unused_parameters=has_idle_weights(model.lm))
+    run.start(optimizer, scaler, **{f"mean {i}": mean for i, mean in enumerate(average.means)})
+    common.settle_recompute(model.lm, args.max_tokens, args)
+    ddp = common.data_parallel(model, args)
 
-    batches = fetch(model, data["train"], args, run.step + 1)
+    batches = fetch(model, data["train"], run.step + 1)
     for step in run.steps():
-        lr = learning_rate(args, step)
+        lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
-        (scored,) = common.total(sum(len(batch.targets) for batch in batches))
+        scored = common.total(sum(len(batch.targets) for batch in batches))
         loss = torch.zeros((), device=device)
         for micro, batch in enumerate(batches):
-            seed_dropout(args, step, micro)
+            common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
                     part = ddp(batch) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
-        batches = fetch(model, data["train"], args, step + 1)  # while the device works
+        batches = fetch(model, data["train"], step + 1)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -273,16 +261,26 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
+        if run.skips == common.MAX_SKIPS:
+            raise run.diverged()
         if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm, epoch=step * global_batch(args) / len(data["train"].batches))
+            run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
         if run.due(args.eval_every):
             with average.in_place_of_weights():  # so best.pt has the average too
-                run.log_validation(*validate(model, data, tokenizer))
-        stop = interrupted()
-        if run.save_due() or stop:
+                metrics, merit = validate(model, tokenizer, data["val"])
+                run.log(**metrics)
+                if not math.isfinite(merit):
+                    raise run.diverged()
+                if run.is_best(merit):
+                    run.save_best()
+        stop = common.interrupted()
+        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
             run.save()
         if stop:
-            return run.stopped()
+            say(f"stopped and saved at step {step}; the same command resumes")
+            return {}
+        if run.out_of_patience:
+            break
 
     run.restore_best()
     results = run.report(final_results(model, tokenizer, data))
@@ -290,21 +288,22 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     return results
 
 
-def build_optimizer(lm: Any, weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+def build_optimizer(model: Seq2Seq, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
     """Muon takes the matrices inside the layers. Embeddings, biases and norms are Adam's."""
+    args = model.args
     settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, args.adam_beta2), weight_decay=args.weight_decay)
     if args.optim == "adam":
         return torch.optim.AdamW(weights, **settings, fused=True)
-    matrices = layer_matrices(module for module in lm.modules() if isinstance(module, nn.ModuleList))
-    taken = dict.fromkeys(matrices)  # lists inside lists name some twice
-    rest = [weight for weight in weights if weight not in taken]
-    return Muon([dict(params=list(taken), muon=True), dict(params=rest)], **settings)
+    inside = (named for part in model.modules() if isinstance(part, nn.ModuleList) for named in part.named_parameters())
+    matrices = dict.fromkeys(w for name, w in inside if w.requires_grad and w.ndim == 2 and "bias" not in name)
+    rest = [weight for weight in weights if weight not in matrices]
+    return common.Muon([dict(params=list(matrices), muon=True), dict(params=rest)], **settings)
 
 
-def fetch(model: Seq2Seq, data: Pairs, args: Args, step: int) -> list[Batch]:
+def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
     """This rank's micro-batches for an update."""
-    positions = range((step - 1) * global_batch(args), step * global_batch(args))
-    return [make_batch(model, data, position) for position in common.share(positions)]
+    count = common.global_batch(model.args)
+    return [make_batch(model, data, position) for position in common.share(range((step - 1) * count, step * count))]
 
 
 def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
@@ -312,60 +311,414 @@ def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
     return model.collate([data.get(i, rng) for i in data.batches[position]])
 
 
-# ---- Speed tricks, and building the model
-
-# What a pretrained model's generation config may ask for, which suits its own task and not a new one.
-DECODING_HABITS = "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size repetition_penalty"
+# ---- Examples: pairs, and chunks of plain text
 
 
-def head_at(lm: Any, scored: Tensor) -> AbstractContextManager[None]:
-    """No logits on padding. A hook, because calling the head ourselves would miss T5's rescaling and BART's bias."""
+class Pairs:
+    """`lengths` is (n, 2), for the source and the target. A source that has more tokens than that is cut."""
 
-    def select(head: Any, hidden: Tensor) -> Tensor:
-        return head(hidden.flatten(0, 1).index_select(0, scored))
+    def __init__(self, sources: Any, targets: Any, lengths: np.ndarray, args: Args, kept: tuple = (None, 1)) -> None:
+        self.sources = sources
+        self.targets = targets
+        self.lengths = lengths
+        self.kept = kept  # see `shorten`
+        self.batches = TokenBatches(lengths, args.max_tokens, args.seed)
+        self.texts: list[list[str]] = []  # each line's source and references, if these are to be translated
 
-    return around(lm.get_output_embeddings(), select)
+    def get(self, i: int, rng: np.random.Generator) -> Any:
+        return [shorten(self.sources[i], self.lengths[i, 0], *self.kept), self.targets[i]]
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0, **options: Any) -> Tensor:
-    """F.cross_entropy, which is faster here for a plain sum."""
-    if options == dict(reduction="sum"):
-        return SmoothedCrossEntropy.apply(logits, targets, label_smoothing)
-    return F.cross_entropy(logits, targets, label_smoothing=label_smoothing, **options)
+class Spans(Pairs):
+    """Plain text in chunks, each corrupted afresh when it is read."""
+
+    def __init__(self, tokens: np.ndarray, tokenizer: Any, args: Args) -> None:
+        self.args = args
+        self.end = tokenizer.eos_token_id
+        self.sentinels = np.array(sentinels(tokenizer))
+        size = max(min(args.max_length - 2, args.max_tokens // 2), 1)
+        needed = noise_counts(size, args)[1]
+        if len(self.sentinels) < needed:
+            problem = f"span corruption needs {needed} <extra_id_N> tokens and the tokenizer has {len(self.sentinels)}"
+            raise UserError(f"{problem}: use T5's or a new one, or lower --max_length")
+        starts = np.arange(0, len(tokens), size)
+        pieces = readers.Stored(tokens, np.stack([starts, np.minimum(starts + size, len(tokens))], axis=1))
+        hidden, spans = np.array([noise_counts(length, args) for length in pieces.lengths.tolist()]).T
+        super().__init__(pieces, None, np.stack([pieces.lengths - hidden, hidden], axis=1) + spans[:, None] + 1, args)
+
+    def get(self, i: int, rng: np.random.Generator) -> Any:
+        return [np.append(side, self.end) for side in corrupt(self.sources[i], self.sentinels, rng, self.args)]
 
 
-class SmoothedCrossEntropy(torch.autograd.Function):
-    """F.cross_entropy with label_smoothing and reduction="sum", in half as many passes over the (N, V) logits."""
+def shorten(ids: Any, limit: int, head: int | None, tail: int) -> Any:
+    """With a `head`, so many tokens stay at the start and what follows is cut. Else the `tail` at the end stays."""
+    tail = tail if head is None else max(limit - head, 1)
+    return ids if len(ids) <= limit else np.concatenate([ids[: limit - tail], ids[-tail:]])
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        log_probs = logits.log_softmax(-1)
-        ctx.save_for_backward(log_probs, targets)
-        ctx.smoothing = smoothing
-        loss = (1 - smoothing) * F.nll_loss(log_probs, targets, reduction="sum")
-        return loss - smoothing * log_probs.mean(-1).sum() if smoothing else loss
 
-    @staticmethod
-    def backward(ctx: Any, scale: Any) -> Any:
-        """The gradient is the probabilities less the smoothed targets."""
-        log_probs, targets = ctx.saved_tensors
-        smoothing = ctx.smoothing
-        N, V = log_probs.shape
-        gradient = log_probs.exp()
-        gradient.scatter_add_(1, targets[:, None], gradient.new_full((N, 1), smoothing - 1))
-        return torch.addcmul(-scale * smoothing / V, gradient, scale, out=gradient), None, None
+def kept_ends(tokenizer: Any, args: Args) -> tuple[int | None, int]:
+    """A source's head is any start token and the prefix. The tail is the end token and mBART-25's language code."""
+    one, other = readers.encode(tokenizer, [args.source_prefix + "a", args.source_prefix + "the"])
+    head = len(os.path.commonprefix([one, other]))
+    (target,) = encode_targets(tokenizer, ["a"])
+    return head if args.truncate_from == "start" else None, len(target) - target.index(tokenizer.eos_token_id)
+
+
+def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_new: bool) -> Pairs:
+    """The pairs that pass the filters."""
+    head, tail = kept_ends(tokenizer, args)
+    S = sources.lengths
+    T = targets.lengths
+    cut = S
+    if args.truncate_sources:  # a source gives way to its target in the budget
+        cut = np.minimum(S, np.clip(args.max_tokens - T, tail + (head or 0) + 1, args.max_length))
+    reasons = {
+        "with an empty side": np.minimum(S, T) == 0,
+        "not under --max_length": (T if args.truncate_sources else np.maximum(S, T)) >= args.max_length,
+        "over --length_ratio": np.maximum(S, T) > (args.length_ratio or 2**31) * np.minimum(S, T),
+        "over --max_tokens": cut + T > args.max_tokens,
+    }
+    keep = np.ones(len(S), bool)
+    dropped = []
+    for reason, hit in reasons.items():
+        dropped.append(f"{(keep & hit).sum():,} {reason}")
+        keep &= ~hit
+    say(f"train: kept {keep.sum():,} pairs, truncated {(keep & (cut < S)).sum():,}, dropped {', '.join(dropped)}")
+    too_long = np.mean(reasons["not under --max_length"] | reasons["over --max_tokens"])
+    if is_new and too_long > 0.1:
+        advice = "raise --max_length and --max_tokens" + ", or pass --truncate_sources" * (not args.truncate_sources)
+        raise UserError(f"{too_long:.0%} of the training pairs are too long, and would be dropped: {advice}")
+    if not keep.any():
+        raise UserError(f"no training pair is left in {args.data}: see the counts above")
+    return Pairs(sources[keep], targets[keep], np.stack([cut, T], axis=1)[keep], args, (head, tail))
+
+
+def scoring_pairs(split: str, texts: list[list[str]], tokenizer: Any, args: Args) -> Pairs:
+    """Every line stays. One that is too long is cut for the model, but its reference is not."""
+    filled = [line for line in texts if any(line)]
+    if not filled:
+        raise UserError(f"the {split} split is empty: fill it or remove it")
+    sources = encode_sources(split, [line[0] for line in filled], tokenizer, args)
+    targets = encode_targets(tokenizer, [readers.clip(line[1], args.max_length) for line in filled])
+    if cut := sum(len(ids) > args.max_length for ids in targets):
+        say(f"{split}: truncated {cut:,} targets for the loss; the other scores use them whole")
+    _, tail = kept_ends(tokenizer, args)
+    targets = [shorten(ids, args.max_length, None, tail) for ids in targets]
+    pairs = Pairs(sources, targets, np.array([[*map(len, sources)], [*map(len, targets)]]).T, args)
+    pairs.texts = texts
+    return pairs
+
+
+def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str, Pairs], dict[str, Any]]:
+    """The splits, and their fingerprints."""
+    languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
+    flags = f"{READING} source_prefix seed"
+    stored, about = readers.cached(tokenise, find_sources(args), tokenizer, args, flags, languages=languages)
+    if "texts" not in about:
+        if args.best_by == "bleu" or args.eval_examples:
+            raise UserError("--best_by bleu and --eval_examples need pairs of texts, and this is plain text")
+        tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
+        if "val" not in tokens and "train" in tokens:
+            cut = len(tokens["train"]) - min(len(tokens["train"]) // 20 + 1, 100_000)
+            tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
+            about["hold_out"] = common.digest(tokens["val"])
+        for split, text in tokens.items():
+            say(f"{split}: kept {len(text):,} tokens of plain text for span corruption")
+            if not len(text):
+                raise UserError(f"the {split} split of {args.data} has too little text")
+        about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
+        return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}, about
+
+    args.truncate_from = args.truncate_from or ("start" if about["is_dialogue"] else "end")
+    data = {}
+    if common.trains(args):
+        data["train"] = training_pairs(stored["train"][::2], stored["train"][1::2], tokenizer, args, is_new)
+    for split, texts in about["texts"].items():
+        data[split] = scoring_pairs(split, readers.first_of(split, texts, args.eval_examples), tokenizer, args)
+    if "train" in stored and "val" in data:
+        scored = [side for pair in zip(data["val"].sources, data["val"].targets, strict=True) for side in pair]
+        stream = stored["ends"].tokens[: stored["ends"].places[-1, 1]]
+        about["examples"] = common.digest(stream, np.concatenate(scored))
+    return data, about
+
+
+# ---- From files to tokens
+
+READING = "suffixes source_list target_list max_length"  # the flags that `read_examples` and `clipped` go by
+COLUMNS = [("source", "target"), ("src", "tgt"), ("input", "output")]  # tried in turn without --suffixes
+COLUMNS += [(name, "summary") for name in ("text", "document", "dialogue", "article")]
+COLUMNS += [("article", "highlights"), ("context", "response"), ("text", "target"), ("text", "output")]
+COLUMNS += [("source", "references")]
+TURN_MARK = " | "  # a line of --generate can hold it, and T5 has a token for it
+GERMAN = "eins zwei drei vier fünf sechs sieben acht neun zwanzig dreißig vierzig fünfzig sechzig siebzig".split()
+ENGLISH = "one two three four five six seven eight nine twenty thirty forty fifty sixty seventy".split()
+
+
+def demo_splits() -> dict[str, Any]:
+    """Numbers in words. German says the units before the tens, so the model must reorder."""
+
+    def spell(hundreds: int, tens: int, units: int) -> tuple[str, str]:
+        german = f"{GERMAN[hundreds]} hundert {GERMAN[units]} und {GERMAN[9 + tens]}".replace("eins ", "ein ")
+        return german, f"{ENGLISH[hundreds]} hundred {ENGLISH[9 + tens]}-{ENGLISH[units]}"
+
+    groups = [spell(*digits) for digits in itertools.product(range(9), range(6), range(9))]
+    picks = [divmod(pick, len(groups)) for pick in np.random.default_rng(0).permutation(len(groups) ** 2)[:20_200]]
+    parts = [(*groups[i], *groups[j]) for i, j in picks]
+    rows = [dict(source=f"{a} tausend {c}", target=f"{b} thousand {d}") for a, b, c, d in parts]
+    return dict(train=rows[200:], val=rows[:200])
+
+
+def other_side(file: Path, suffix: str) -> Path | None:
+    """train.de.gz has train.en or train.en.gz beside it."""
+    stem = re.sub(r"\.[^.]+" + readers.PACKED, "", file.name, count=1)
+    pattern = re.escape(f"{stem}.{suffix}") + readers.PACKED
+    return min((path for path in file.parent.iterdir() if re.match(pattern, path.name, re.I)), default=None)
+
+
+def find_sources(args: Args) -> dict[str, Any]:
+    """Where a split is two line-aligned sides, the second is under a name of its own, such as "train targets"."""
+    if not args.data:
+        return demo_splits()
+    sources = readers.find_splits(args, suffix=f".{args.suffixes[0]}" if args.suffixes else "")
+    for split, files in list(sources.items()):
+        sides: Any = [[other_side(file, s) for file in files] for s in args.suffixes or [] if isinstance(files, Files)]
+        if not any(files[0] in side for side in sides):
+            continue
+        if lone := [file for file, *both in zip(files, *sides, strict=True) if None in both]:
+            if split != "test":
+                raise UserError(f"{lone[0]} has only one side: add the other, or remove it")
+            say(f"left out {sources.pop(split)}, which has only one side")
+        else:
+            sources[split], sources[f"{split} targets"] = map(Files, sides)
+    return sources
+
+
+def read_examples(sources: dict[str, Any], split: str, args: Args) -> Iterator[list[str]]:
+    """Yields a source and its references, or one piece of plain text."""
+    source = sources[split]
+    if f"{split} targets" in sources:
+        for files in zip(source, sources[f"{split} targets"], strict=True):
+            for left, right in itertools.zip_longest(*map(readers.read_lines, files)):
+                if left is not None and right is not None:
+                    yield [left.strip(), right.strip()]
+                elif (left or right or "").strip():  # blank last lines harm nothing
+                    counts = " but ".join(f"{f} has {sum(1 for _ in readers.read_lines(f))} lines" for f in files)
+                    raise UserError(f"{counts}: line n of one must translate line n of the other")
+    elif args.suffixes or readers.holds_rows(source):
+        for row, names in read_records(source, args):
+            if not names and "text" not in row:
+                raise UserError(f"{row.where}: name the two sides with --suffixes; found: {', '.join(row)}")
+            if names:
+                yield [read_source(row, names[0], args), *read_references(row, names[1], args)]
+            else:
+                yield from pieces(row.text("text"))
+    else:
+        lines = [line.strip() for line in itertools.islice(readers.read_lines(source[0]), 100) if line.strip()]
+        if sum("\t" in line for line in lines) > 0.9 * len(lines):
+            advice = "pass --suffixes 0 1, or the names in its header. For span corruption, replace the tabs"
+            raise UserError(f"{source} has a tab within its lines, so it looks like pairs: {advice}")
+        yield from (piece for path in source for line in readers.read_lines(path) for piece in pieces(line))
+
+
+def read_records(source: Any, args: Args) -> Iterator[tuple[Row, Sequence[str]]]:
+    """Each record, with the names of its two sides. Without --suffixes, the first record chooses among COLUMNS."""
+    names: Sequence[str] = [name.lower() for name in args.suffixes or []]
+    columns = [*(names or itertools.chain(*COLUMNS)), *["translation"] * (not "".join(names).isdigit())]
+    for row in readers.naming_columns(source, readers.read_rows(source, columns, only=True)):
+        if isinstance(row.get("translation"), dict):
+            row = Row(row["translation"], row.where)
+        names = names or next((pair for pair in COLUMNS if row.keys() >= {*pair}), ())
+        yield row, names
+
+
+class Dialogue(str):
+    """A source that was a list of turns."""
+
+
+def read_source(row: Row, name: str, args: Args) -> str:
+    kind = args.source_list or ("turns" if name in ("context", "dialogue") else None)
+    if isinstance(row[name], list) and not kind:
+        advice = "pass --source_list turns for a dialogue, or --source_list parts for words or sentences"
+        raise UserError(f"{row.where}: {name!r} is a list: {advice}")
+    is_dialogue = isinstance(row[name], list) and kind == "turns"
+    return Dialogue(TURN_MARK.join(row.texts(name))) if is_dialogue else " ".join(row.texts(name))
+
+
+def read_references(row: Row, name: str, args: Args) -> list[str]:
+    kind = args.target_list or ("references" if name == "references" else None)
+    if isinstance(row[name], list) and not kind:
+        advice = (
+            "pass --target_list references if each is a whole answer, or --target_list parts for words or sentences"
+        )
+        raise UserError(f"{row.where}: {name!r} is a list: {advice}")
+    return [" ".join(row.texts(name))] if kind == "parts" else row.texts(name) or [""]
+
+
+def pieces(text: str) -> Iterator[list[str]]:
+    """A long line goes to the tokenizer in parts, cut at spaces."""
+    return ([part[0].strip()] for part in re.finditer(r"\S.{0,1999}(?=\s|$)|\S{1,2000}", text, re.S))
+
+
+def clipped(text: str, args: Args) -> str:
+    """Either end of a huge source may be the one that stays."""
+    start = readers.clip(text, args.max_length)
+    return start + text[len(start) :][-len(start) :]
+
+
+def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
+    """Of pairs, the training sources and targets in turn. `about` gets the texts of the splits that are scored."""
+    splits = [split for split in readers.SPLITS if split in sources]
+    firsts = {split: list(itertools.islice(read_examples(sources, split, args), 1000)) for split in splits}
+    kinds = {len(examples[0]) > 1 for examples in firsts.values() if examples}
+    if len(kinds) > 1:
+        raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
+    for side, name in enumerate(["sources", "targets"] if True in kinds else ["text"]):
+        readers.check_unknown(f"the {name}", [example[side] for example in firsts[splits[0]]], tokenizer)
+
+    def read(split: str) -> Iterator[str]:
+        return (example[0] for example in read_examples(sources, split, args))
+
+    if True not in kinds:
+        for split in splits:
+            passages = (
+                readers.without_scored(read, {name: name for name in splits}) if split == "train" else read(split)
+            )
+            for chunk in readers.batched(passages, 1000):
+                yield split, [*itertools.chain(*readers.encode(tokenizer, chunk, add_special_tokens=False))]
+        return
+
+    texts = {split: list(read_examples(sources, split, args)) for split in splits if split != "train"}
+    inputs = {split: [common.digest(text) for text in read(split)] for split in splits}
+    places = readers.divide(inputs, about, args.seed)
+    examples = zip(read_examples(sources, "train", args), places, strict=True) if "train" in sources else []
+    for chunk in readers.batched(examples, 1000):
+        texts["val"] = texts.get("val", []) + [example for example, place in chunk if place == "val"]
+        pairs = [(source, target, place) for (source, *targets), place in chunk for target in targets if place]
+        encoded = readers.encode(tokenizer, [args.source_prefix + clipped(source, args) for source, _, _ in pairs])
+        targets = encode_targets(tokenizer, [readers.clip(target, args.max_length) for _, target, _ in pairs])
+        for (*sides, place), *tokens in zip(pairs, encoded, targets, strict=True):
+            for text, ids in zip(sides, tokens, strict=True):
+                yield place, ids if text else []
+                yield "ends", [-1]  # so that the fingerprint knows where the sides end
+    about["is_dialogue"] = isinstance(next(itertools.chain(*firsts.values()))[0], Dialogue)
+    about["texts"] = {split: with_all_references(split, lines) for split, lines in texts.items()}
+
+
+def with_all_references(split: str, lines: list[list[str]]) -> list[list[str]]:
+    """Where most sources repeat, the data has a row for each reference."""
+    references: dict[str, list[str]] = {}
+    for source, *targets in lines:
+        references.setdefault(source, []).extend(targets)
+    counts = Counter(source for source, *_ in lines if source)
+    if 2 * sum(count for count in counts.values() if count > 1) <= len(lines):
+        return lines
+    say(f"{split}: most sources repeat, so the {len(lines):,} targets are the references of {len(references):,} lines")
+    return [[source, *targets] for source, targets in references.items()]
+
+
+# ---- The tokenizer
+
+SPECIALS = dict(bos_token="<s>", pad_token="<pad>", eos_token="</s>", unk_token="<unk>")  # CTranslate2 needs this order
+SENTINELS = [f"<extra_id_{i}>" for i in range(100)]
+
+
+def train_bpe(sources: dict, _: None, args: Args, about: dict) -> list:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    bpe.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    specials = [*SPECIALS.values(), *SENTINELS]
+    bpe.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", specials.index("</s>"))])
+    settings: dict[str, Any] = dict(special_tokens=specials, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    examples = read_examples(sources, "train", args)
+    texts = (text for source, *targets in examples for text in [source] * max(len(targets), 1) + targets)
+    trainer = trainers.BpeTrainer(vocab_size=args.vocab_size, show_progress=False, **settings)
+    bpe.train_from_iterator((readers.clip(text, args.max_length) for text in texts), trainer)
+    about["bpe"] = bpe.to_str()
+    return []
+
+
+def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
+    from tokenizers import Tokenizer
+
+    if name := args.tokenizer or args.model:
+        tokenizer = common.load_tokenizer(name, args, split_special_tokens=True)
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"the tokenizer of {name} has no end token: name another")
+        if is_multilingual(tokenizer, args):
+            set_languages(tokenizer, args)
+        elif args.languages:
+            raise UserError("--languages is for NLLB, M2M100 and mBART; Marian takes its >>code<< as --source_prefix")
+        return tokenizer
+    if "tokenizer" not in extra:
+        extra["tokenizer"] = readers.cached(train_bpe, find_sources(args), None, args, f"{READING} vocab_size")[1][
+            "bpe"
+        ]
+    bpe = Tokenizer.from_str(extra["tokenizer"])
+    specials = {role: token for role, token in SPECIALS.items() if bpe.token_to_id(token) is not None}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, **specials, split_special_tokens=True)
+
+
+def is_multilingual(tokenizer: Any, args: Args) -> bool:
+    return hasattr(tokenizer, "set_tgt_lang_special_tokens") and args.languages != []
+
+
+def set_languages(tokenizer: Any, args: Args) -> None:
+    """NLLB, M2M100 and mBART mark each side with its language, and take both for English unless told."""
+    codes = [
+        token for token in tokenizer.get_vocab() if re.fullmatch(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}", token)
+    ]
+    codes = sorted(tokenizer.lang_code_to_id if hasattr(tokenizer, "lang_token_to_id") else codes)  # M2M100's, or those
+    names = args.languages or args.suffixes or [tokenizer.src_lang, tokenizer.tgt_lang]
+    found = [[code for code in codes if name in (code, code.split("_")[0])] for name in names]  # de is de_DE
+    if [*map(len, found)] != [1, 1]:
+        advice = f"name them with --languages SRC TGT, among {common.listing(codes, 12)}"
+        raise UserError(f"{args.tokenizer or args.model} needs the code of each side's language: {advice}")
+    (tokenizer.src_lang,), (tokenizer.tgt_lang,) = found
+    tokenizer.init_kwargs |= dict(src_lang=tokenizer.src_lang, tgt_lang=tokenizer.tgt_lang)  # for the export
+    say(f"translating from {tokenizer.src_lang} to {tokenizer.tgt_lang}")
+
+
+def sentinels(tokenizer: Any) -> list[int]:
+    known = tokenizer.get_vocab()
+    return [known[name] for name in SENTINELS if name in known]
+
+
+def encode_targets(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """With an end token, even where the tokenizer adds none, as GPT-2's."""
+    rows = readers.encode(tokenizer, texts, "text_target")
+    return [ids if tokenizer.eos_token_id in ids else [*ids, tokenizer.eos_token_id] for ids in rows]
+
+
+def encode_sources(name: str, lines: list[str], tokenizer: Any, args: Args, gaps: bool = False) -> list[Any]:
+    """With `gaps`, <extra_id_0> and its like are sentinels, and not text."""
+    texts = [args.source_prefix + clipped(line, args) for line in lines]
+    has_gaps = gaps and bool(sentinels(tokenizer))
+    gapped = {i: text for i, text in enumerate(texts) if has_gaps and "<extra_id_" in text}
+    rows = readers.encode(tokenizer, ["" if i in gapped else text for i, text in enumerate(texts)])
+    for i, text in gapped.items():  # in training, the space before a gap goes with the hidden word
+        rows[i] = tokenizer(re.sub(r"\s+(?=<extra_id_)", "", text), split_special_tokens=False)["input_ids"]
+    say(f"{name}: kept {len(rows):,} lines, truncated {sum(len(ids) > args.max_length for ids in rows):,}")
+    kept = kept_ends(tokenizer, args)
+    return [shorten(ids or [tokenizer.eos_token_id], args.max_length, *kept) for ids in rows]
+
+
+# ---- Building the model
+
+# Encoder layers, decoder layers, width, feed-forward width.
+SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
 
 
 def build_config(args: Args, extra: dict[str, Any]) -> Any:
     """`extra` is kept in checkpoints. A random start leaves its config and a new tokenizer there."""
-    from transformers import AutoConfig, M2M100Config
-
     if "config" in extra:
-        config = AutoConfig.for_model(**json.loads(extra["config"]))
+        config = transformers.AutoConfig.for_model(**json.loads(extra["config"]))
     elif args.config or args.model:
         name = args.config or args.model
-        with common.blame(f"can't load {name} {advice_on(name)}"):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        config = common.from_pretrained(transformers.AutoConfig, name, args)
+        if config.model_type in ("marian", "m2m_100") and not importlib.util.find_spec("sentencepiece"):
+            warn("the tokenizers of Marian and M2M100 need `pip install sentencepiece`")
         if not config.is_encoder_decoder:
             raise UserError(f"{name} is a {config.model_type}, not an encoder-decoder: try google-t5/t5-small")
     else:  # pre-norm layers, scaled embeddings, sinusoidal positions: BART's post-norm barely learns from scratch
@@ -373,7 +726,7 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
         side = dict(ffn_dim=inner, attention_heads=max(d // 64, 4), layerdrop=0.0)
         sides = {f"{name}_{key}": value for name in ("encoder", "decoder") for key, value in side.items()}
         sides |= dict(encoder_layers=encoder, decoder_layers=decoder)
-        config = M2M100Config(d_model=d, init_std=(8 * d) ** -0.5, attention_dropout=0.0, **sides)
+        config = transformers.M2M100Config(d_model=d, init_std=(8 * d) ** -0.5, attention_dropout=0.0, **sides)
         config.activation_function = "gelu"
         config.max_position_embeddings = max(1024, 2 * args.max_length)
     for name in ("dropout", "dropout_rate"):
@@ -386,8 +739,7 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
 
 
 def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) -> Seq2Seq:
-    from transformers import AutoModelForSeq2SeqLM
-
+    auto = transformers.AutoModelForSeq2SeqLM
     if not args.model and "config" not in extra:
         if not (args.config and args.tokenizer and config.vocab_size >= len(tokenizer)):
             config.vocab_size = len(tokenizer)
@@ -402,210 +754,34 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         config.decoder_start_token_id = config.pad_token_id
     if args.model:
-        lm = pretrained(AutoModelForSeq2SeqLM, args.model, args, config=config)
+        lm = common.load_model(auto, args, config=config)
     else:
-        lm = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
+        lm = auto.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
-    check_vocabulary(tokenizer, lm)
-    if args.languages != []:
-        config.decoder_start_token_id = lm.config.decoder_start_token_id = decoder_start(lm, tokenizer)
-    set_decoding(lm, tokenizer, args)
+    common.check_vocabulary(tokenizer, lm)
+    (target,) = encode_targets(tokenizer, ["a"])
+    if args.languages != [] and hasattr(lm, "prepare_decoder_input_ids_from_labels"):
+        # As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS.
+        shifted = lm.prepare_decoder_input_ids_from_labels(labels=torch.tensor([target]))
+        lm.config.decoder_start_token_id = int(shifted[0, 0])
+
+    # The export decodes as we do. What else a base asks for, such as a minimum length, suits only its own task.
+    own = lm.generation_config.to_diff_dict()
+    settings = {name: value for name, value in own.items() if name.endswith("token_id") or name == "bad_words_ids"}
+    settings |= dict(decoder_start_token_id=lm.config.decoder_start_token_id, num_beams=args.num_beams)
+    settings["max_new_tokens"] = length_cap(args.max_length, lm.config, args)
+    if args.num_beams > 1:
+        settings["length_penalty"] = args.length_penalty
+    if args.do_sample:
+        settings |= dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
+    if is_multilingual(tokenizer, args) and tokenizer.tgt_lang in tokenizer.convert_ids_to_tokens(target[0]):
+        settings["forced_bos_token_id"] = target[0]
+    if unused := [
+        f"{name} {own[name]}" for name in own if name not in settings and not re.search("^_|version|^use|^out", name)
+    ]:
+        say(f"not using the model's own decoding settings: {', '.join(unused)}")
+    lm.generation_config = transformers.GenerationConfig(**settings)
     return Seq2Seq(lm, args)
-
-
-def decoder_start(lm: Any, tokenizer: Any) -> int:
-    """As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS."""
-    if not hasattr(lm, "prepare_decoder_input_ids_from_labels"):
-        return lm.config.decoder_start_token_id
-    labels = torch.tensor(vocabulary.encode_targets(tokenizer, [("a", "a")]))
-    return int(lm.prepare_decoder_input_ids_from_labels(labels=labels)[0, 0])
-
-
-def set_decoding(lm: Any, tokenizer: Any, args: Args) -> None:
-    """In the generation config, so that the export decodes as we do."""
-    settings = lm.generation_config
-    habits = [name for name in DECODING_HABITS.split() if getattr(settings, name, None) not in (None, 0, 1)]
-    if habits:
-        say("not using the model's own decoding settings: " + ", ".join(f"{n} {getattr(settings, n)}" for n in habits))
-    settings.update(
-        **dict.fromkeys(habits),
-        decoder_start_token_id=lm.config.decoder_start_token_id,
-        num_beams=args.num_beams,
-        length_penalty=args.length_penalty if args.num_beams > 1 else 1.0,
-        max_new_tokens=length_cap(args.max_length, lm.config, args),
-        max_length=None,
-    )
-    if vocabulary.is_multilingual(tokenizer, args):
-        first = vocabulary.encode_targets(tokenizer, [("a", "a")])[0][0]
-        if first == vocabulary.language_tokens(tokenizer)[tokenizer.tgt_lang]:
-            settings.forced_bos_token_id = first
-
-
-# ---- Data
-
-
-class Pairs:
-    """Pairs in a run of tokens. `starts` and `lengths` are (n, 2), for the source and the target."""
-
-    def __init__(
-        self,
-        tokens: np.ndarray,
-        starts: np.ndarray,
-        lengths: np.ndarray,
-        args: Args,
-        tail: int = 1,  # tokens that stay at the end of a side that is cut
-        head: int | None = None,  # or, for a source that loses its start, those that stay there
-        limits: np.ndarray | None = None,  # (n, 2), in place of --max_length
-    ) -> None:
-        self.tokens = tokens
-        self.starts = starts
-        self.stored = lengths
-        self.lengths = lengths.clip(max=args.max_length if limits is None else limits)
-        self.tail = tail
-        self.head = head
-        self.batches = TokenBatches(self.lengths, args.max_tokens, args.seed)
-        self.texts: list[tuple[str, ...]] = []  # raw sources and their references, if these are to be translated
-        self.sources: list[list[int]] = []  # and the sources' tokens
-
-    def get(self, i: int, rng: np.random.Generator) -> Any:
-        sides = zip(self.starts[i], self.stored[i], strict=True)
-        source, target = (self.tokens[start : start + stored] for start, stored in sides)
-        S, T = self.lengths[i]
-        tail = self.tail if self.head is None else max(S - self.head, 1)
-        return [vocabulary.shorten(source, S, tail), vocabulary.shorten(target, T, self.tail)]
-
-
-class Spans(Pairs):
-    """Plain text in chunks, each corrupted afresh when it is read."""
-
-    def __init__(self, tokens: np.ndarray, tokenizer: Any, args: Args) -> None:
-        self.args = args
-        self.end = tokenizer.eos_token_id
-        self.size = max(min(args.max_length - 2, args.max_tokens // 2), 1)
-        self.sentinels = np.array(vocabulary.sentinels(tokenizer))
-        needed = noise_counts(self.size, args)[1]
-        if len(self.sentinels) < needed:
-            problem = f"span corruption needs {needed} <extra_id_N> tokens and the tokenizer has {len(self.sentinels)}"
-            raise UserError(f"{problem}: use T5's or a new one, or lower --max_length")
-        starts = np.arange(0, len(tokens), self.size)
-        sizes = np.minimum(len(tokens) - starts, self.size)
-        hidden, spans = np.array([noise_counts(size, args) for size in sizes.tolist()]).T
-        super().__init__(tokens, starts, np.stack([sizes - hidden, hidden], axis=1) + spans[:, None] + 1, args)
-
-    def get(self, i: int, rng: np.random.Generator) -> Any:
-        chunk = self.tokens[self.starts[i] : self.starts[i] + self.size]
-        return [np.append(side, self.end) for side in corrupt(chunk, self.sentinels, rng, self.args)]
-
-
-def training_pairs(
-    tokens: np.ndarray, hold_out: bool | list[int], args: Args, tail: int = 1, head: int | None = None
-) -> tuple[Pairs, set[int]]:
-    """The pairs that pass the filters, and the numbers of those held out: the given ones or, with True, a sample."""
-    ends = np.flatnonzero(tokens < 0)
-    stored = np.diff(ends, prepend=-1).reshape(-1, 2) - 1  # (n, 2)
-    source, target = stored.T
-    held = splits.hold_out([*range(len(stored))], hold_out_seed(args))[1] if hold_out is True else hold_out or []
-    limits = np.full_like(stored, args.max_length)
-    if args.truncate_sources and not released.reads_as_before(args):  # a source gives way to its target in the budget
-        limits[:, 0] = np.clip(args.max_tokens - target, tail + (head or 0) + 1, args.max_length)
-    is_long = (target if args.truncate_sources else stored.max(1)) >= args.max_length
-    reasons = {
-        "held out": np.isin(np.arange(len(stored)), held),
-        "with an empty side": stored.min(1) == 0,
-        "not under --max_length": is_long,
-        "over --length_ratio": stored.max(1) > (args.length_ratio or 2**31) * stored.min(1),
-        "over --max_tokens": source.clip(max=limits[:, 0]) + target > args.max_tokens,
-    }
-    keep = np.ones(len(stored), bool)
-    dropped = []
-    for reason, hit in reasons.items():
-        dropped.append(f"{(keep & hit).sum():,} {reason}")
-        keep &= ~hit
-    cut = (keep & (source > limits[:, 0])).sum()
-    say(f"train: kept {keep.sum():,} pairs, truncated {cut:,}, dropped {', '.join(dropped)}")
-    if (is_long & (target < args.max_length)).any():
-        say("--truncate_sources would keep the pairs whose source alone is too long")
-    if not keep.any():
-        raise UserError(f"no training pair is left in {args.data}: see the counts above")
-    starts = ends.reshape(-1, 2) - stored
-    return Pairs(tokens, starts[keep], stored[keep], args, tail, head, limits[keep]), set(held)
-
-
-def scoring_pairs(split: str, texts: list[tuple[str, ...]], tokenizer: Any, args: Args) -> Pairs:
-    """Every line stays. One that is too long is cut for the model, but its reference is not."""
-    sources = vocabulary.encode_sources(split, [source for source, *_ in texts], tokenizer, args)
-    clipped = [(source, clip(target, args.max_length)) for source, target, *_ in texts]
-    targets = vocabulary.encode_targets(tokenizer, clipped)
-    cut = sum(len(ids) > args.max_length for ids in targets)
-    if cut:
-        say(f"{split}: truncated {cut:,} targets for the loss; the other scores use them whole")
-    tail = vocabulary.tail_length(tokenizer)
-    targets = [list(vocabulary.shorten(ids, args.max_length, tail)) for ids in targets]
-    sides = list(zip(sources, targets, strict=True))
-    lengths = np.array([[len(source), len(target)] for source, target in sides])
-    starts = lengths.cumsum().reshape(-1, 2) - lengths
-    counted = np.array([any(pair) for pair in texts])
-    if not counted.all():
-        say(f"{split}: {(~counted).sum():,} lines are blank on both sides, and count in no score")
-    tokens = np.concatenate([source + target for source, target in sides])
-    pairs = Pairs(tokens, starts[counted], lengths[counted], args)
-    pairs.texts = texts
-    pairs.sources = sources
-    return pairs
-
-
-def count_unknown(split: str, pairs: Pairs, tokenizer: Any) -> None:
-    """What a tokenizer lacks becomes <unk>, which can be neither read nor written."""
-    places = np.flatnonzero(pairs.tokens == tokenizer.unk_token_id)
-    for side, starts, lengths in zip(("sources", "targets"), pairs.starts.T, pairs.stored.T, strict=True):
-        counts = places.searchsorted(starts + lengths) - places.searchsorted(starts)
-        if counts.any():
-            where = f"{np.count_nonzero(counts):,} of {len(counts):,} {side}"
-            warn(f"{split}: {where} have characters that the tokenizer lacks, {counts.sum():,} <unk> in all")
-
-
-def load_spans(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
-    if args.best_by == "bleu":
-        raise UserError("--best_by bleu needs pairs of texts, and this is plain text")
-    if args.eval_examples:
-        warn("--eval_examples does nothing on plain text, of which nothing is decoded")
-    tokens = {split: vocabulary.tokenised(source, tokenizer, args) for split, source in sources.items()}
-    if "val" not in tokens and "train" in tokens:
-        text = tokens["train"]
-        cut = len(text) - min(len(text) // 20 + 1, 100_000)
-        tokens |= dict(train=text[:cut], val=text[cut:])
-    for split, text in tokens.items():
-        say(f"{split}: kept {len(text):,} tokens of plain text for span corruption, dropped 0")
-        if not len(text):
-            raise UserError(f"{args.data} has too little text to train on")
-        unknown = np.count_nonzero(text == tokenizer.unk_token_id)
-        if unknown:
-            warn(f"{split}: {unknown:,} of them are <unk>, for characters that the tokenizer lacks")
-    return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
-
-
-def load_pairs(sources: dict[str, Any], tokenizer: Any, args: Args) -> dict[str, Pairs]:
-    data = {}
-    found = survey(sources, args)
-    if args.truncate_from is None:
-        args.truncate_from = "start" if found["is_dialogue"] else "end"
-    if "train" in sources:
-        tokens = vocabulary.tokenised(sources["train"], tokenizer, args)
-        kept = vocabulary.tail_length(tokenizer), vocabulary.head_length(tokenizer, args)
-        data["train"], _ = training_pairs(tokens, found["held"], args, *kept)
-    for split, pairs in found["texts"].items():
-        if not any(map(any, pairs)):
-            raise UserError(f"{sources.get(split, [args.data])[0]} is empty: fill it or remove it")
-        texts = splits.first_of(split, [*map(tuple, pairs)], args.eval_examples)
-        data[split] = scoring_pairs(split, texts, tokenizer, args)
-    for split in data:
-        count_unknown(split, data[split], tokenizer)
-    return data
-
-
-def load_data(args: Args, tokenizer: Any) -> dict[str, Pairs]:
-    sources = find_sources(args)
-    return (load_pairs if survey(sources, args)["are_pairs"] else load_spans)(sources, tokenizer, args)
 
 
 # ---- Evaluation and generation
@@ -616,22 +792,21 @@ def evaluate(model: Seq2Seq, data: Pairs) -> float:
     """The mean loss, without smoothing. Corrupted spans are the same each time."""
     loss = torch.zeros((), dtype=torch.float64, device=model.lm.device)
     model.eval()
-    for position in progress(common.share(range(len(data.batches))), "evaluating"):
+    for position in common.progress(common.share(range(len(data.batches))), "evaluating"):
         with common.autocast(model.args, model.lm.device):
             loss += model(make_batch(model, data, position))
-    return common.total(loss.item())[0] / int(data.lengths[:, 1].sum())
+    return common.total(loss) / int(data.lengths[:, 1].sum())
 
 
-def validate(model: Seq2Seq, data: dict[str, Pairs], tokenizer: Any = None) -> tuple[dict[str, float], float]:
-    """Given a tokenizer, with greedy BLEU on a sample that is spread evenly over the lines."""
+def validate(model: Seq2Seq, tokenizer: Any, data: Pairs) -> tuple[dict[str, float], float]:
+    """With greedy BLEU on a sample that is spread evenly over the lines. The second value picks best.pt."""
     args = model.args
-    pairs = data["val"]
-    metrics = dict(val_loss=evaluate(model, pairs))
-    if tokenizer and pairs.texts and args.bleu_examples and has_sacrebleu():
-        stride = math.ceil(len(pairs.texts) / args.bleu_examples)
-        texts = pairs.texts[::stride]
-        outputs = translate(model, tokenizer, [line for line, *_ in texts], pairs.sources[::stride], greedy=True)
-        metrics["val_bleu"] = bleu(outputs, [references for _, *references in texts])
+    metrics = dict(val_loss=evaluate(model, data))
+    if data.texts and args.bleu_examples and importlib.util.find_spec("sacrebleu"):
+        filled = [line for line in data.texts if any(line)]
+        stride = math.ceil(len(filled) / args.bleu_examples)
+        outputs = translate(model, tokenizer, data.sources[::stride], num_beams=1, length_penalty=1.0, do_sample=False)
+        metrics["val_bleu"] = corpus_scores(*as_scored(outputs, filled[::stride]))[0]["bleu"]
     if args.best_by == "bleu":
         return metrics, metrics["val_bleu"] - 1e-6 * metrics["val_loss"]  # the loss settles a tie
     return metrics, -metrics["val_loss"]
@@ -652,62 +827,130 @@ def end_at(caps: Tensor, eos: int, tokens: Tensor, scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def translate(
-    model: Seq2Seq, tokenizer: Any, lines: list[str], sources: Sequence[Any], greedy: bool = False
-) -> list[str]:
-    """One line out for each line in, in order, on every rank. `sources` are the lines' tokens."""
+def translate(model: Seq2Seq, tokenizer: Any, sources: Sequence[Any], **options: Any) -> list[str]:
+    """An output for each source's tokens, in order, on every rank."""
     args = model.args
     lm = model.eval().lm
-    by_length = sorted((i for i, line in enumerate(lines) if line), key=lambda i: -len(sources[i]))
-    options: dict[str, Any] = dict(do_sample=False)
-    if greedy:
-        options |= dict(num_beams=1, length_penalty=1.0)
-    elif args.do_sample:
-        options = dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
+    marks = set(sentinels(tokenizer))
+    by_length = sorted(range(len(sources)), key=lambda i: -len(sources[i]))
     done: list[tuple[int, str]] = []
-    for rows in progress(common.share(chunks(by_length, args.eval_batch_size)), "translating"):
+    for rows in common.progress(common.share(common.chunks(by_length, args.eval_batch_size)), "translating"):
         caps = np.array([length_cap(len(sources[i]), lm.config, args) for i in rows])
-        tokens, mask = pad([sources[i] for i in rows], lm.config.pad_token_id)
-        end = functools.partial(end_at, to_device(caps, lm.device), tokenizer.eos_token_id)
+        arrays = *common.pad([sources[i] for i in rows], lm.config.pad_token_id), caps
+        tokens, mask, limits = (common.to_device(array, lm.device) for array in arrays)
+        options["logits_processor"] = [functools.partial(end_at, limits, tokenizer.eos_token_id)]
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
-            out = lm.generate(
-                to_device(tokens, lm.device),
-                attention_mask=to_device(mask, lm.device).long(),
-                logits_processor=[end],
-                max_new_tokens=int(caps.max()) + 1,
-                **options,
-            )
-        done += zip(rows, vocabulary.decode(tokenizer, out.tolist(), [sources[i] for i in rows]), strict=True)
-    outputs = dict(common.gather(done))
-    return [" ".join(outputs.get(i, "").splitlines()).strip() for i in range(len(lines))]
+            out = lm.generate(tokens, attention_mask=mask.long(), max_new_tokens=int(caps.max()) + 1, **options)
+        for i, output in zip(rows, out.tolist(), strict=True):
+            has_gaps = bool(marks.intersection(sources[i]))  # then the sentinels stay, and say what fills which
+            dropped = set(tokenizer.all_special_ids) - marks if has_gaps else set()
+            kept = [token for token in output if token not in dropped]
+            done.append((i, tokenizer.decode(kept, skip_special_tokens=not has_gaps).strip()))
+    return [output for _, output in sorted(common.gather(done))]
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
+def as_scored(outputs: list[str], lines: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """The outputs and each line's references, as words if the references are subword pieces or Moses's tokens."""
+    rows = [[output, *references] for output, (_, *references) in zip(outputs, lines, strict=True)]
+    seen = "\n".join(row[1] for row in rows)
+    if "@@ " in seen:
+        rows = [[re.sub("@@( |$)", "", text) for text in row] for row in rows]
+    if re.search("^\u2581", seen, re.M):
+        rows = [[text.replace(" ", "").replace("\u2581", " ").strip() for text in row] for row in rows]
+    if re.search("&apos;| &quot; | @-@ ", seen):
+        joints = r" (?=&apos;\w)|(?<=\w&apos;) | @(?=-@ )|(?<=@-)@ | (?=[.,!?;:])"
+        rows = [[html.unescape(re.sub(joints, "", text)) for text in row] for row in rows]
+    if seen != "\n".join(row[1] for row in rows):
+        warn("the references are tokenised, so both they and the outputs are joined into words for the scores")
+    return [row[0] for row in rows], [row[1:] for row in rows]
+
+
+def corpus_scores(outputs: list[str], references: list[list[str]]) -> tuple[dict[str, float], str]:
+    """BLEU, chrF and their signatures. BLEU's usual tokeniser splits only at spaces and punctuation."""
+    import sacrebleu
+
+    text = "".join(texts[0] for texts in references)
+    han, others = (len(re.findall(f"[{letters}]", text)) for letters in (HAN, UNSPACED))
+    tokeniser = "13a" if 5 * (han + others) <= len(text) else "char" if 10 * others > han else "zh"
+    metrics = dict(bleu=sacrebleu.BLEU(tokenize=tokeniser), chrf=sacrebleu.CHRF())
+    streams = [*itertools.zip_longest(*([*map(one_line, texts)] for texts in references))]
+    scores = {name: metric.corpus_score([*map(one_line, outputs)], streams).score for name, metric in metrics.items()}
+    return scores, "".join(f"{name} {metric.get_signature()}\n" for name, metric in metrics.items())
+
+
+HAN = "\u4e00-\u9fff"
+UNSPACED = "\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # kana, Thai and its like
+
+
+def rouge_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
+    """F1 with stemming, against each line's best reference. rougeLsum takes the sentences one by one."""
+    from rouge_score import rouge_scorer, tokenizers
+
+    english = tokenizers.DefaultTokenizer(use_stemmer=True)  # it keeps only Latin letters and digits
+
+    def tokenize(text: str) -> list[str]:
+        bare = "".join(" " if unicodedata.category(letter)[0] in "PS" else letter for letter in text.lower())
+        words = re.sub(f"[{HAN}{UNSPACED}]", r" \g<0> ", bare).split()
+        return [token for word in words for token in (english.tokenize(word) if word.isascii() else [word])]
+
+    names = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
+    scorer = rouge_scorer.RougeScorer(names, tokenizer=Args(tokenize=tokenize))
+    in_lines = functools.partial(re.sub, r"(?<=[.!?]) +|(?<=[。！？])", "\n")
+    pairs = zip(outputs, references, strict=True)
+    lines = [scorer.score_multi([*map(in_lines, texts)], in_lines(output)) for output, texts in pairs]
+    return {name: 100 * sum(line[name].fmeasure for line in lines) / len(lines) for name in names}
+
+
+def text_scores(outputs: list[str], lines: list[list[str]], out: Path) -> dict[str, float]:
+    """Each of the `lines` is a source and its references."""
+    outputs, references = as_scored(outputs, lines)
+    exact = [one_line(output) in map(one_line, texts) for output, texts in zip(outputs, references, strict=True)]
+    scores = dict(exact_match=100 * sum(exact) / len(exact))
+    if importlib.util.find_spec("rouge_score"):
+        scores |= rouge_scores(outputs, references)
+    if importlib.util.find_spec("sacrebleu"):
+        found, signatures = corpus_scores(outputs, references)
+        common.write(out / "signatures.txt", signatures)
+        scores |= found
+    if not {"rouge1", "bleu"} <= scores.keys():
+        say("for BLEU, chrF and ROUGE, `pip install sacrebleu rouge-score` and run again with --eval_only")
+    return scores
 
 
 def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dict[str, float]:
     out = Path(model.args.out)
     results: dict[str, float] = {}
     for split in [split for split in ("val", "test") if split in data]:
-        pairs = data[split]
-        scores = dict(loss=evaluate(model, pairs))
-        if pairs.texts:
-            lines = [line for line, *_ in pairs.texts]
-            outputs = translate(model, tokenizer, lines, pairs.sources)
-            common.write(out / f"{split}_predictions.txt", "".join(line + "\n" for line in outputs))
-            if split == "val":
-                for line, output in zip(lines[:3], outputs, strict=False):
-                    say(f"    {line[:200]}\n -> {output[:200]}")
-            scores |= text_scores(outputs, [references for _, *references in pairs.texts], out)
-        say(f"{split}: " + ", ".join(f"{name} {value:.2f}" for name, value in scores.items()))
+        scores = dict(loss=evaluate(model, data[split]))
+        if filled := [line for line in data[split].texts if any(line)]:  # a line blank on both sides is in no score
+            outputs = translate(model, tokenizer, data[split].sources)
+            outputs = [output if line[0] else "" for output, line in zip(outputs, filled, strict=True)]
+            for line, output in zip(filled[:3], outputs, strict=False):
+                say(f"    {line[0][:200]}\n -> {output[:200]}")
+            scores |= text_scores(outputs, filled, out)
+            written = (one_line(outputs.pop(0)) if any(line) else "" for line in data[split].texts)
+            common.write(out / f"{split}_predictions.txt", "".join(line + "\n" for line in written))
         results |= {f"{split}_{name}": value for name, value in scores.items()}
     return results
 
 
-def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> None:
-    lines = [line.strip() for line in read_lines(args.generate)]
-    sources = vocabulary.encode_sources(args.generate, lines, tokenizer, args, gaps=True)
-    for output in translate(model, tokenizer, lines, sources):
-        if common.rank() == 0:
-            print(output)
+def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> dict[str, float]:
+    """One line out for each line or record in."""
+    source = Files([Path(args.generate)])
+    lines = [] if readers.holds_rows(source) else [line.strip() for line in readers.read_lines(source[0])]
+    for row, names in read_records(source, args) if readers.holds_rows(source) else []:
+        name = names[0] if names else next((name for name, _ in COLUMNS if name in row), "source")
+        lines += [""] * row.blanks_above + [read_source(row, name, args)]
+    sources = encode_sources(args.generate, [line for line in lines if line], tokenizer, args, gaps=True)
+    outputs = iter(translate(model, tokenizer, sources))
+    for line in lines if common.rank() == 0 else []:
+        print(one_line(next(outputs)) if line else "")
+    return {}
 
 
 # ---- Loading and export
@@ -729,40 +972,36 @@ def restore_average(model: Seq2Seq, saved: dict[str, Any]) -> None:
         weight.data.copy_(saved.get("also", {}).get(f"mean {i}", weight.data))
 
 
-def load(
-    path: str | Path,
-    device: str | torch.device = "cpu",
-    trust_remote_code: bool = False,
-    model: str | Path | None = None,
-) -> tuple[Any, Any]:
+def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False, model: Any = None) -> tuple[Any, Any]:
     """The stock model and tokenizer of a run folder (its best weights), a checkpoint or an export.
 
     `model` is where the base model is now, if it has moved.
     """
-    saved = common.read_checkpoint(path, __file__)
-    args = build_parser().reopen(saved, path, model, trust_remote_code=trust_remote_code)
-    tokenizer = vocabulary.build_tokenizer(args, saved["extra"])
+    args, saved = build_parser().reopen(path, model, trust_remote_code)
+    tokenizer = build_tokenizer(args, saved["extra"])
     wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
-    common.restore(wrapped, saved)
+    common.restore(wrapped, tokenizer, saved)
     restore_average(wrapped, saved)
-    return wrapped.lm.to(device).eval(), for_serving(tokenizer, causal=False)
+    return wrapped.lm.to(device).eval(), common.for_serving(tokenizer, causal=False)
 
 
-def export(model: Seq2Seq, tokenizer: Any, run: Run) -> None:
+def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> dict[str, float]:
     """A stock model, with its tokenizer and its decoding settings."""
     args = model.args
+    prefix = common.literal(args.source_prefix)
     inputs = f"One source of fewer than {args.max_length} tokens"
-    prefix = literal(args.source_prefix)
     inputs += f", after the prefix `{prefix}`." if args.source_prefix else "."
-    inputs += " It maps `{}` to `{}`.".format(*map(literal, args.suffixes)) if args.suffixes else ""
-    with common.together():
-        if common.rank() == 0:
-            with run.export() as folder:
-                model.lm.to("cpu", export_dtype(args)).save_pretrained(folder)
-                for_serving(tokenizer, causal=False).save_pretrained(folder)
-                write_readme(run, folder, "An encoder-decoder", inputs, USAGE.format(prefix=prefix))
-                if args.export:
-                    make_portable(run, folder, {}, "lm.", model="./", config=None, tokenizer=None)
+    inputs += " It maps `{}` to `{}`.".format(*map(common.literal, args.suffixes)) if args.suffixes else ""
+    if common.rank() == 0:
+        with common.exporting(run) as folder:
+            model.lm._keys_to_ignore_on_save = None  # Marian would leave out its positions, which have been trained
+            model.lm.to("cpu", common.DTYPES[args.dtype if args.export else "fp32"]).save_pretrained(folder)
+            common.for_serving(tokenizer, causal=False).save_pretrained(folder)
+            common.suit_transformers_4(folder)
+            usage = USAGE.format(prefix=prefix)
+            common.write_card(run, folder, "An encoder-decoder", inputs, usage, library_name="transformers")
+            common.write_run_json(run, folder, {}, dict(model="./", config=None, tokenizer=None))
+    return {}
 
 
 # ---- Flags
@@ -772,154 +1011,90 @@ SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup
 SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3500, length_penalty=1.3)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
 DEMO |= dict(optim="muon", average=0.1)
-# Encoder layers, decoder layers, width, feed-forward width.
-SIZES = dict(tiny=(2, 2, 128, 256), small=(3, 2, 192, 512), base=(6, 6, 512, 2048), big=(6, 6, 1024, 4096))
-PLUMBING = "--criterion --num-workers --world-size".split()
-RATIO = flags.number(float, 1, math.inf)
 
-
-# The reference code, train.py: what it uses where a launch line is silent, and its names for our flags.
+# The authors' train.py: what it uses where a launch line is silent, and its names for our flags.
 PAPER = dict(label_smoothing=0.0, optim="adam", adam_beta2=0.999, average=0.0, weight_decay=0.0)
 PAPER |= dict(schedule="linear", length_penalty=1.0)
-SPELLINGS = dict(
-    model="-mn --model-name",
-    config="-cn --config-name",
-    tokenizer="-tn --tokenizer-name",
-    data="-d",
-    suffixes="-s",
-    max_length="--max-length",
-    length_ratio="--length-ratio",
-    label_smoothing="--label-smoothing",
-    steps="--num-training-steps",
-    max_tokens="--max-tokens",
-    grad_accum="--iter-per-update",
-    lr="-lr --learning-rate",
-    schedule="--scheduler",
-    warmup="--num-warmup-steps",
-    weight_decay="--weight-decay",
-    max_grad_norm="--max-norm",
-    out="--save-dir",
-    log_every="--update-per-log",
-    save_every="--update-per-save",
-)
+SPELLINGS = """
+    --model -mn --model-name; --config -cn --config-name; --tokenizer -tn --tokenizer-name; --data -d; --suffixes -s;
+    --max_length --max-length; --length_ratio --length-ratio; --max_tokens --max-tokens; --out --save-dir;
+    --steps --num-training-steps; --grad_accum --iter-per-update; --label_smoothing --label-smoothing;
+    --lr -lr --learning-rate; --schedule --scheduler; --warmup --num-warmup-steps; --weight_decay --weight-decay;
+    --max_grad_norm --max-norm; --log_every --update-per-log; --save_every --update-per-save"""
 
 
-def build_parser() -> flags.Parser:
-    """Add a flag with plain `flag(...)`. flags.Section says what .base, .fixed, .free and .once change."""
-    parser = flags.Parser(__file__, __doc__, SPELLINGS)
+def build_parser() -> common.Parser:
+    parser = common.Parser(__file__, __doc__, SPELLINGS, "--criterion --num-workers --world-size")
+    parser.set_defaults(steps=4000, log_every=100, eval_every=1000, save_every=1000, eval_batch_size=64)
     # fmt: off
     flag = parser.section("model")
-    flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
-    flag.base("--model", type=place, help="Hub id or folder; left out, a random start")
-    flag.base("--config", type=place, help="the architecture, in place of --size")
-    flag.base("--size", choices=SIZES, default="small", help="of the built-in pre-norm Transformer")
-    flag.base("--tokenizer", type=place, help="left out, the model's, or a new BPE")
-    flag.base("--vocab_size", type=flags.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
-    flag.once("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
-    flag.fixed("--dropout", type=SHARE, help="replaces the config's main dropout rate")
-    flag = parser.section("data")
-    flag.free("--data", type=place, help="folder of splits, file or Hub id; left out, the demo")
-    flag.free("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-    flag.fixed("--data_version", **flags.DATA_VERSION)
-    flag.fixed("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
-    flag.fixed("--languages", nargs="*", was=[], help="a multilingual model's two codes; left out, --suffixes")
-    flag.fixed("--source_prefix", default="", help="starts each source, as T5 expects")
-    flag.once("--cache_dir", help="where tokens are kept; left out, under --out")
-    flag.fixed("--max_length", type=flags.number(int, 8), default=512, help="each side is shorter")
-    flag.fixed("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
-    flag.fixed("--truncate_from", choices=["end", "start"], was="end", help="of a source; left out, a dialogue's start")
-    flag.fixed("--length_ratio", type=RATIO, help="drop pairs more lopsided than this")
-    flag.fixed("--noise_density", type=SHARE, default=0.15, help="share of plain text that is hidden")
-    flag.fixed("--mean_span", type=flags.number(float, 1), default=3.0, help="tokens in a hidden span")
+    flag("--config", type=common.place, help="an architecture to start at random, in place of --size")
+    flag("--size", choices=SIZES, default="small", help="of the built-in Transformer, which has the table SCRATCH")
+    flag("--tokenizer", type=common.place, help="left out, the model's, or a new BPE")
+    flag("--vocab_size", type=common.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
     flag = parser.section("training")
-    flag.fixed("--label_smoothing", type=SHARE, default=0.1, help="in training only")
-    flag.fixed("--temperature", type=flags.number(float, 1e-6), default=1.0, help="multiplies the logits in the loss")
-    flag.free("--steps", type=COUNT, default=4000, help="optimizer updates")
-    flag.fixed("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
-    flag.free("--recompute", **BOOL, was=False, help="rerun layers in the backward pass; left out, if memory is short")
-    flag.free("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
-    flag.fixed("--optim", type=str.lower, choices=["adam", "muon"], default="adam", help="muon for the built-in sizes")
-    flag.fixed("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
-    flag.fixed("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
-    flag.fixed("--lr", type=REAL, help="peak learning rate; left out, it suits the model")
-    flag.fixed("--schedule", choices=flags.SCHEDULES, default="linear", help="after warm-up")
-    flag.fixed("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-    flag.fixed("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-    flag.fixed("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-    flag.fixed("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
-    flag = parser.section("run")
-    flag.once("--out", default="out/seq2seq_pretrain", help="the run folder")
-    flag.once("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
-    flag.once("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="auto is fp32 on a CPU")
-    flag.once("--fp32", **SWITCH, help="the same as --dtype fp32")
-    flag.once("--compile", **SWITCH, help="torch.compile each layer")
-    flag.free("--log_every", type=WHOLE, default=100, help="updates between log lines; 0 is only at the end")
-    flag.free("--eval_every", type=WHOLE, default=1000, help="updates between validations; 0 is only at the end")
-    flag.free("--save_every", type=WHOLE, default=1000, help="updates between checkpoints; 0 is only at the end")
-    flag.free("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-    flag.fixed("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
-    flag.fixed("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
-    flag.free("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
-    flag.once("--resume", type=place, help="continue from this snapshot, not last.pt")
-    flag.fixed("--init_from", type=place, help="start from another run's weights")
-    flag.once("--tensorboard", **SWITCH, help="mirror the metrics there")
-    flag = parser.section("evaluation, generation and export")
-    flag.once("--eval_only", **SWITCH, help="score the run in --out")
-    flag.free("--eval_batch_size", type=COUNT, default=64, help="lines decoded at once")
-    flag.fixed("--eval_examples", type=COUNT, help="score only this many pairs at the start of each split")
-    flag.once("--generate", metavar="FILE", help="translate each line of this file")
-    flag.free("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
-    flag.free("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
-    flag.free("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
-    flag.free("--do_sample", **SWITCH, help="sample in place of beam search")
-    flag.free("--sample_temperature", type=flags.number(float, 1e-6), default=1.0, help="divides sampled logits")
-    flag.free("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    flag.once("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+    flag("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
+    flag("--source_list", choices=["turns", "parts"], help="what a source that is a list holds")
+    flag("--target_list", choices=["references", "parts"], help="what a target that is a list holds")
+    flag("--languages", nargs="*", help="a multilingual model's two codes; left out, --suffixes")
+    flag("--source_prefix", default="", help="starts each source, as T5 expects")
+    flag("--max_length", type=common.number(int, 8), default=512, help="each side is shorter")
+    flag("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
+    flag("--truncate_from", choices=["end", "start"], help="of a source; left out, a dialogue's start")
+    flag("--length_ratio", type=common.number(float, 1, math.inf), help="drop pairs more lopsided than this")
+    flag("--noise_density", type=common.number(float, 1e-6, 0.5), default=0.15, help="share of plain text to hide")
+    flag("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
+    flag("--label_smoothing", type=SHARE, default=0.1, help="in training only")
+    flag("--temperature", type=POSITIVE, default=1.0, help="multiplies the logits in the loss; it is not for sampling")
+    flag("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
+    flag("--optim", "--optimizer", type=str.lower, choices=["adam", "muon"], default="adam", help="muon from scratch")
+    flag("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
+    flag("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
+    flag("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
+    flag("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
+    flag = parser.section("free")
+    flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
+    flag("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
+    flag("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
+    flag("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
+    flag("--do_sample", **SWITCH, help="sample in place of beam search")
+    flag("--sample_temperature", type=POSITIVE, default=1.0, help="divides sampled logits")
+    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag = parser.section("once")
+    flag("--fp32", **SWITCH, help="the same as --dtype fp32")
     # fmt: on
-    parser.epilog = (
-        f"Without --model or --config, a run on --data has these defaults instead:\n{flags.as_flags(SCRATCH)}"
-    )
-    parser.preset = lambda args: {} if args.model or args.config else SCRATCH
-    parser.paper = PAPER
-    parser.ignore(PLUMBING)
     return parser
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    args, typed = build_parser().resolve(argv, lambda args: dict(steps=100) if args.model else DEMO)
+def preset(args: Args) -> dict[str, Any]:
+    if not args.data:
+        return dict(steps=100) if args.model else DEMO
+    return {} if args.model or args.config else SCRATCH
 
-    if vars(args).pop("fp32"):
+
+def parse_args(argv: Sequence[Any] | None = None) -> Args:
+    args, typed, given = build_parser().resolve(argv, preset, PAPER)
+    if args.fp32:
         args.dtype = "fp32"
     if args.length_ratio == math.inf:
         args.length_ratio = None
-    if args.paper and args.config and not Path(args.config).is_file() and "tokenizer" not in origin(args).given:
-        args.tokenizer = args.config  # the reference trains no BPE
+    if args.paper and args.config and not Path(args.config).is_file() and "tokenizer" not in given:
+        args.tokenizer = args.config  # the authors train no BPE
     if args.lr is None:
-        args.lr = usual_rate(args)
-    if "temperature" in typed and args.generate:
-        warn("--temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
-    if args.languages and len(args.languages) != 2:
-        raise UserError("--languages takes the source's code and the target's")
-    if args.best_by == "bleu" and trains(args) and not (args.bleu_examples and has_sacrebleu()):
-        raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
-    if not 0 < args.noise_density <= 0.5:
-        raise UserError("--noise_density should be above 0 and at most 0.5")
+        from_scratch = (1.1 if args.optim == "muon" else 0.25) / SIZES[args.size][2]
+        args.lr = 1e-4 if args.model else 7e-4 if args.config else from_scratch
     if args.do_sample and "num_beams" not in typed:
         args.num_beams = 1
+    if "temperature" in typed and args.generate:
+        raise UserError("--temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
+    if (
+        args.best_by == "bleu"
+        and common.trains(args)
+        and not (args.bleu_examples and importlib.util.find_spec("sacrebleu"))
+    ):
+        raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
     return args
 
-
-def usual_rate(args: Args) -> float:
-    if args.model:
-        return 1e-4
-    if args.config:
-        return 7e-4
-    width = SIZES[args.size][2]
-    return (1.1 if args.optim == "muon" else 0.25) / width
-
-
-if not TYPE_CHECKING:  # so that mypy still sees typos
-    __getattr__ = released.forwarder("seq2seq_pretrain", globals())  # names that have moved
 
 if __name__ == "__main__":
     main()

@@ -3,7 +3,7 @@
 python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
 python docs/plot.py recall out/qa1 out/qa2 out/qa4 out/qa5
 python docs/plot.py load out/balanced out/unbalanced
-python docs/plot.py experts out/example out/update maths.jsonl code.jsonl chat.jsonl
+python docs/plot.py experts out/all maths.jsonl code.jsonl chat.jsonl
 """
 
 import itertools
@@ -11,6 +11,7 @@ import json
 import re
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -86,30 +87,31 @@ def recall(*runs: Path) -> None:
 
 
 def experts(*paths: Path) -> None:
-    """For each run and each file of records, the load that the file puts on each expert."""
+    """For each run and each file of records, the load that its first 20 put on each expert."""
+    import torch
+
+    import common
     import moe_sft
-    from nanokit.prepare.instructions import load_split
-    from nanokit.read.records import read_rows
+    import readers
 
     runs = [path for path in paths if path.is_dir()]
     files = [path for path in paths if path.is_file()]
-    figure, rows = plt.subplots(
-        len(runs), len(files), figsize=(9, 4), sharex=True, sharey=True, layout="constrained", squeeze=False
-    )
+    size = 3 * len(files), 2.4 * len(runs)
+    figure, rows = plt.subplots(len(runs), len(files), figsize=size, sharey=True, layout="constrained", squeeze=False)
     for run, panels in zip(runs, rows, strict=True):
-        lm, tokenizer = moe_sft.load(run)
-        args = Namespace(**dict(masks="marked", balance="example") | flags(run) | dict(dtype="fp32"))
-        model, template = moe_sft.MoE(lm, args), moe_sft.Template(tokenizer, args.template)
-        moe_sft.enable_packing(model)
-        loads = []
+        args, saved = moe_sft.build_parser().reopen(run, None, False)
+        template = moe_sft.build_template(args, saved["extra"])
+        model = moe_sft.build_model(args, moe_sft.build_config(args), torch.device("cpu"))
+        common.restore(model, template.tokenizer, saved)
         for file, axes in zip(files, panels, strict=True):
-            data = load_split(file.stem, list(read_rows(file)), template, args)
-            loads.append(np.array(moe_sft.evaluate(model, data, "val")["val_expert_load"]).T)  # (E, layers)
-            image = show_load(axes, loads[-1])
-            axes.set(title=f"{file.stem}, --balance {args.balance}")
-        panels[0].set(ylabel="expert")
-        apart = np.mean([abs(a - b).sum(0).mean() / 2 for a, b in itertools.combinations(loads, 2)])
-        print(f"{run}: {apart:.1%} of the routing choices differ between two of the files")
+            records = itertools.islice(readers.read_rows(readers.Files([file]), moe_sft.COLUMNS), 20)
+            data = [
+                one for row in records for one in moe_sft.record_examples(row, template, args.max_length, Counter())
+            ]
+            image = show_load(axes, np.array(moe_sft.evaluate(model, data, "val")["val_expert_load"]).T)  # (E, layers)
+            axes.set(title=file.stem)
+        names = moe_sft.skill_names(args) if args.experts_from else range(args.num_experts)
+        panels[0].set(ylabel=f"expert of {run.name}", yticks=range(len(names)), yticklabels=names)
     figure.supxlabel("layer", fontsize=10)
     explain_load(figure, image, rows)
 
@@ -119,7 +121,7 @@ def show_load(axes: Any, shares: np.ndarray) -> Any:
 
 
 def explain_load(figure: Any, image: Any, panels: Any) -> None:
-    bar = figure.colorbar(image, ax=panels, label="load on held-out text, in even shares")
+    bar = figure.colorbar(image, ax=panels, label="load, in even shares")
     bar.set_ticks(range(-2, 3), labels=["≤ 1/4", "1/2", "1", "2", "4"])
 
 

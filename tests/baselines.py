@@ -22,10 +22,7 @@ import moe_sft
 import prompt_t5_ddp
 import rmt_lm
 import seq2seq_pretrain
-from nanokit.models import pretrained_tokenizer
-from nanokit.prepare import corpus, vocabulary
-from nanokit.run import Run
-from nanokit.steps import chunks, order
+from common import Run, chunks, order
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 BF16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -69,7 +66,7 @@ class Case:
             self.sides["ours, no CPU tricks"] = self.without_cpu_tricks
 
     def without_cpu_tricks(self, turn):
-        with mock.patch("nanokit.speed.use_faster_dropout"), mock.patch.object(common, "keep_freed_memory"):
+        with mock.patch.object(common, "use_cpu_tricks"), mock.patch.object(common, "keep_freed_memory"):
             self.ours(turn)
 
     def ours(self, turn):
@@ -89,7 +86,7 @@ class Case:
         with (
             mock.patch.object(self.script, "fetch", fetching),
             mock.patch.object(Run, "steps", starting),
-            mock.patch.object(self.script, "interrupted", lambda: turn.updated(sum(map(self.work, fetched.pop(0))))),
+            mock.patch.object(common, "interrupted", lambda: turn.updated(sum(map(self.work, fetched.pop(0))))),
         ):
             self.script.main(self.argv)
 
@@ -158,12 +155,12 @@ class RMT(Case):
             reference=partial(self.baseline, self.reference, False),
             peer=partial(self.baseline, self.peer, True),
         )
-        self.tokenizer = corpus.build_tokenizer(self.args)
-        self.data = rmt_lm.load_data(self.args, self.tokenizer)["train"]
+        self.tokenizer = rmt_lm.build_tokenizer(self.args)
+        self.data = rmt_lm.load_data(self.args, self.tokenizer, {})[0]["train"]
         self.example = torch.tensor(self.data.tokens[None, : 2 * 112 + 1], dtype=torch.long, device=DEVICE)
 
     def probe(self, model):
-        return model(self.example, 112)[1] / 112
+        return model(rmt_lm.collate(model, [self.data.window(0, 2 * 112, 112)]))[1] / 112
 
     def work(self, batch):
         return batch[0][:, 1:].numel()
@@ -174,11 +171,13 @@ class RMT(Case):
 
     def baseline(self, loss, fused, turn):
         torch.manual_seed(self.args.seed)
-        memory = nn.Parameter(rmt_lm.build_model(self.args, self.tokenizer, {}).memory.data.to(DEVICE))
+        ours = rmt_lm.build_model(self.args, self.tokenizer, {})
+        ours.lm = None  # it only deals the batches
+        memory = ours.to(DEVICE).memory
         faster_gelu = dict(activation_function="gelu_pytorch_tanh") if fused else {}  # as our side has it
         lm = hf.AutoModelForCausalLM.from_pretrained(self.model, **faster_gelu).to(DEVICE)
         optimizer = torch.optim.AdamW([memory, *lm.parameters()], 1e-4, **dict(fused=True) if fused else {})
-        batches = (rmt_lm.fetch(self.data, self.args, step, DEVICE)[0] for step in itertools.count(1))
+        batches = (rmt_lm.fetch(ours, self.data, step)[0] for step in itertools.count(1))
         updates = (([batch[0]], self.work(batch)) for batch in batches)
         self.loop(turn, lm, optimizer, partial(loss, lm, memory), self.example, updates)
 
@@ -224,8 +223,8 @@ class Seq2Seq(Case):
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, train_sampling_strategy="group_by_length")
-        self.tokenizer = vocabulary.build_tokenizer(self.args, {})
-        data = seq2seq_pretrain.load_data(self.args, self.tokenizer)["train"]
+        self.tokenizer = seq2seq_pretrain.build_tokenizer(self.args, {})
+        data = seq2seq_pretrain.load_data(self.args, self.tokenizer)[0]["train"]
         self.pairs, self.means = [data.get(i, None) for i in range(len(data.lengths))], data.lengths.mean(0)
 
     def probe(self, model):
@@ -305,7 +304,10 @@ class MoE(Case):
         return tiny.write_jsonl(self.folder / "chats.jsonl", rows)
 
     def flags(self, options):
-        return [f"--max_length 512 --batch_size {16 if self.size == 'gpu' else 4} --recompute {self.weigh}"]
+        size = 16 if self.size == "gpu" else 4
+        return [
+            f"--max_length 512 --batch_size {size} --recompute {self.weigh} --bits {options.bits} --template reference"
+        ]
 
     def load(self):
         self.sides = {
@@ -316,8 +318,9 @@ class MoE(Case):
             "peer, padding-free": partial(self.peer, padding_free=True, gradient_checkpointing=False),
             "peer, tuned": partial(self.peer, size=1, gradient_checkpointing=False),
         }
-        self.tokenizer = pretrained_tokenizer(self.model, self.args)
-        self.data = moe_sft.load_data(self.args, moe_sft.Template(self.tokenizer, "reference"))["train"]
+        template = moe_sft.build_template(self.args, {})
+        self.tokenizer = template.tokenizer
+        self.data = moe_sft.load_data(self.args, template, None)[0]["train"]
         self.share = sum(e.scored.sum() for e in self.data) / sum(len(e.tokens) for e in self.data)
         self.example = sorted(self.data, key=lambda example: len(example.tokens))[:2]
 
@@ -335,26 +338,29 @@ class MoE(Case):
         experts = lm.config.num_hidden_layers * 2 * 2 * 64 * lm.config.hidden_size
         return (4 * matrices(lm.model) + 6 * (lora + experts)) / self.share + 4 * lm.lm_head.weight.numel()
 
-    def base(self):
+    def base(self, dropout):
         import peft
 
         nf4 = hf.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
         )
         lm = hf.AutoModelForCausalLM.from_pretrained(
-            self.model, quantization_config=nf4, dtype=torch.float32, device_map={"": DEVICE}
+            self.model,
+            quantization_config=nf4 if self.args.bits else None,
+            dtype=torch.float32,
+            device_map={"": DEVICE},
         )
         for module in lm.modules():
             module.support_avx512bf16_for_cpu = False
         return lm, peft.LoraConfig(
-            r=64, lora_alpha=16, lora_dropout=0.1, target_modules="all-linear", task_type="CAUSAL_LM"
+            r=64, lora_alpha=16, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM"
         )
 
     def reference(self, turn, size=None):
         import bitsandbytes
         import peft
 
-        base, lora = self.base()
+        base, lora = self.base(0.1)
         base.activation_checkpointing_enable()
         lm, n, size = peft.get_peft_model(base, lora), self.args.batch_size, size or self.args.batch_size
         for layer in base.model.layers:
@@ -375,7 +381,7 @@ class MoE(Case):
         import datasets
         import trl
 
-        (base, lora), n = self.base(), self.args.batch_size
+        (base, lora), n = self.base(self.args.dropout), self.args.batch_size
         rows = [
             dict(input_ids=e.tokens.tolist(), labels=np.where(e.scored, e.tokens, -100).tolist())
             for e in self.example + [self.data[i] for i in order(len(self.data), 0, 0, 100 * n)]  # as ours draws them
@@ -412,13 +418,15 @@ class Prompt(Case):
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, grouped=True, train_sampling_strategy="sequential")
-        self.tokenizer = pretrained_tokenizer(self.model, self.args)
-        self.data = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})["train"]["rte"]
+        self.tokenizer = common.load_tokenizer(self.model, self.args)
+        self.training = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})[0].training
+        sides = zip(*self.training["rte"][:2], strict=True)
+        self.data = [prompt_t5_ddp.Example("", "", [], source_ids=s, target_ids=t) for s, t in sides]
         self.length = self.args.enc_prompt_tokens
         self.mean = self.length + np.mean([len(example.source_ids) for example in self.data])
 
     def probe(self, model):
-        batch = prompt_t5_ddp.collate(self.data[:2], model.lm)
+        batch = prompt_t5_ddp.collate(*(list(side[:2]) for side in self.training["rte"][:2]), model.lm)
         return model(batch) / len(batch.targets)
 
     def work(self, batch):
@@ -457,8 +465,8 @@ class Prompt(Case):
         shape = dict(num_virtual_tokens=self.length, num_transformer_submodules=1)
         lm = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", **shape))
         lm.prompt_encoder.default.embedding.weight.data.copy_(a @ b)
-        sampler = prompt_t5_ddp.Sampler(dict(rte=self.data), self.args)
-        examples = [e for step in range(1, 100) for e in sampler[step]] if grouped else list(self.data)
+        sampler = prompt_t5_ddp.Sampler(self.training, self.args)
+        examples = [self.data[i] for step in range(1, 100) for i in sampler[step][1]] if grouped else list(self.data)
         rows = [dict(input_ids=e.source_ids.tolist(), labels=e.target_ids.tolist()) for e in self.data[:2] + examples]
         options = hf.Seq2SeqTrainingArguments(
             **self.trainer_options(per_device_train_batch_size=self.args.batch_size, learning_rate=0.3, **more)

@@ -125,6 +125,7 @@ def main(argv=None):
     parser.add_argument("method", choices=baselines.CASES)
     parser.add_argument("--data", help="as the script takes it; left out, generated text")
     parser.add_argument("--size", choices=["cpu", "gpu", "tiny"], default="cpu", help="only cpu uses pretrained models")
+    parser.add_argument("--bits", type=int, choices=[4, 0], default=4, help="of moe's base, on every side")
     parser.add_argument("--rounds", type=int, default=8, help="timed updates of each side")
     parser.add_argument("--only", help="a pattern for the names of the sides to time beside ours")
     parser.add_argument("--no_memory", action="store_true", help="skip the comparison of memory")

@@ -8,6 +8,8 @@ import pytest
 import tiny
 import torch
 
+import common
+
 torch.set_num_threads(1)  # tiny models gain nothing from more, and workers share the cores
 
 
@@ -15,6 +17,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.keywords and item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
+    """So that a command with no --out neither reads nor writes a real run."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    common.SAID.clear()
 
 
 @pytest.fixture(scope="session")

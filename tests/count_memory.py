@@ -56,13 +56,13 @@ class Peak(TorchDispatchMode):
         self.most = max(self.most, self.now)
 
 
-def unloaded(auto_class, name, args, dtype=torch.float32, **options):
-    return auto_class.from_config(transformers.AutoConfig.from_pretrained(name), dtype=dtype)
+def unloaded(auto_class, name, args, dtype=None, **options):
+    config = transformers.AutoConfig.from_pretrained(name)
+    return (auto_class.from_config(config, dtype=dtype), dict(missing_keys=[])) if dtype else config
 
 
 def pack_unchecked(model):
-    transformers.AttentionInterface.register("packed", moe_sft.packed_attention)
-    model.lm.set_attn_implementation("packed")
+    model.packs = model.has_plain_head = True
 
 
 def cuda_dropout(x, p=0.5, training=True, inplace=False):
@@ -79,9 +79,10 @@ def cast_in_place(module, function, recurse=True):
 
 
 def moe_update(args):
-    quantised, args.bits = args.bits, 0
-    model = moe_sft.build_model(args, torch.device("cpu"))
-    tokens = np.ones(args.max_length, int)
+    quantised, args.bits = args.bits != 0, 0
+    model = moe_sft.build_model(args, moe_sft.build_config(args), torch.device("cpu"))
+    common.settle_recompute(model.lm, 4 * 512, args)
+    tokens = np.ones(512, int)
     batch = moe_sft.collate([moe_sft.Example(tokens, tokens > 0)] * args.batch_size, torch.device("cpu"))
     layers = [layer.base_layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.Linear)]
     return model, lambda: sum(model(batch)[:2]), {layer.weight for layer in layers if quantised}
@@ -90,18 +91,16 @@ def moe_update(args):
 def rmt_update(args):
     model = rmt_lm.build_model(args, range(100), {})
     length = args.max_n_segments * model.segment_length
-    tokens = torch.ones(args.batch_size, length + 1, dtype=torch.long)
-    return model, lambda: model(tokens, length - model.segment_length)[1], set()
+    batch = rmt_lm.collate(model, [rmt_lm.Text([np.ones(length + 1, int)], model.segment_length)] * args.batch_size)
+    return model, lambda: model(batch)[1], set()
 
 
 def count(script, config, flags):
     """Bytes of the weights, of AdamW's state, and at the peak of the gradients and activations."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("nanokit.models.pretrained", unloaded),
-        mock.patch.object(rmt_lm, "pretrained", unloaded),
-        mock.patch.object(moe_sft, "enable_packing", pack_unchecked),
-        mock.patch.object(moe_sft.Experts, "can_group", lambda *_: False),
+        mock.patch.object(common, "from_pretrained", unloaded),
+        mock.patch.object(moe_sft, "choose_fast_paths", pack_unchecked),
         mock.patch.object(torch.nn.functional, "dropout", cuda_dropout),
         mock.patch.object(torch.nn.Module, "_apply", cast_in_place),
     ):

@@ -1,20 +1,17 @@
-"""What a release promises: it installs, its names stay, and what earlier releases wrote still opens.
-
-released_names.txt has every top-level name and method of each release, with its parameters: `=` marks a default.
+"""What a release promises: it installs, and what earlier releases wrote still opens.
 
 format1/ holds a run of each script, stopped after 2 of 4 updates, with its base model and data. expected.json has its
 flags, its validation loss, and the losses that an unbroken run went on to. Never write these files anew.
 releases/ holds each release's four demos, finished on those base models, and their exports, less the saved source.
+Of a972e50 it holds the commands of commands.json: each finished, stopped after 3 of 6 updates, and exported.
 """
 
 import importlib
-import inspect
 import json
-import operator
-import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import processes
 import pytest
@@ -22,13 +19,15 @@ import tiny
 import torch
 
 FORMAT1 = tiny.ROOT / "tests" / "format1"
+LATEST = tiny.ROOT / "tests" / "releases" / "a972e50"
+COMMANDS = json.loads((LATEST / "commands.json").read_text())
 
 
 @pytest.fixture
 def format1(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT1, tmp_path / "format1"))
-    for script in tiny.SCRIPTS:
-        monkeypatch.setattr(f"{script}.place", str)  # these runs name their models by relative paths
+    shutil.copytree(LATEST, ".", dirs_exist_ok=True)
+    monkeypatch.setattr("common.place", str)  # these runs name their models by relative paths
     return json.loads((FORMAT1 / "expected.json").read_text())
 
 
@@ -73,35 +72,36 @@ def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
         torch.testing.assert_close(exported.state_dict(), trained.state_dict())
 
 
-@pytest.mark.parametrize("file", ["common", *tiny.SCRIPTS])
-def test_every_released_name_is_where_it_was_and_takes_what_it_took(file):
-    listed = (tiny.ROOT / "tests" / "released_names.txt").read_text()
-    lines = re.findall(rf"^{file}\.([\w.]+)(\(.*\))?$", listed, re.M)
-    starred = {}
-    exec(f"from {file} import *", starred)
-    assert len(lines) > 50
-    for name, parameters in lines:
-        found = operator.attrgetter(name)(importlib.import_module(file))
-        assert name.split(".")[0] in starred
-        if parameters:
-            old = [word for word in parameters[1:-1].split() if word[0] != "*"]
-            signature = inspect.signature(found)
-            named = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
-            assert [word.rstrip("=") for word in old] == named[: len(old)], name
-            signature.bind(*(word for word in old if word[-1] != "="))
-            assert all(word in str(signature) for word in re.findall(r"\*+\w+", parameters)), name
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_latest_releases_runs_resume_score_generate_and_export(name, format1, capsys):
+    script, flags = COMMANDS[name].values()
+    results = tiny.results(name)
+    tiny.main(script, flags, "--out", f"{name}-stopped")
+    assert "chosen anew" not in capsys.readouterr().err
+    tolerance = 5e-3 if name == "swiglu" else 1e-3
+    assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(tiny.column(name, "loss"), rel=tolerance)
+    scored = tiny.main(script, "--eval_only --device cpu --out", name)
+    assert scored.keys() >= results.keys() and scored["val_loss"] == pytest.approx(results["val_loss"], rel=tolerance)
+
+    Path("in.txt").write_text("red dog\n")
+    tiny.main(script, "--out", name, "--export again")
+    outputs = set()
+    for run in (name, f"{name}-export", "again"):
+        tiny.main(script, "--device cpu --generate in.txt --out", run)
+        outputs.add(capsys.readouterr().out)
+    assert len(outputs) == 1 and outputs != {""}
+    if script == "moe_sft":
+        models = [importlib.import_module(script).load(path)[0] for path in (name, f"{name}/export")]
+        torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in models))
 
 
-def test_imports_go_one_way():
-    for file in [tiny.ROOT / "common.py", *tiny.ROOT.glob("nanokit/**/*.py")]:
-        assert not re.search(rf"^\s*(import|from) ({'|'.join(tiny.SCRIPTS)})\b", file.read_text(), re.M), file
-
-
-def test_a_lone_script_says_what_is_missing(tmp_path):
-    script = shutil.copy(tiny.ROOT / "rmt_lm.py", tmp_path)
-    hide_ours = "import runpy, sys; sys.modules['nanokit'] = None; runpy.run_path(sys.argv[1])"
-    job = subprocess.run([sys.executable, "-c", hide_ours, script], cwd=tmp_path, capture_output=True, text=True)
-    assert job.returncode == 1 and job.stderr.startswith("error: common.py or nanokit/ is missing")
+def test_a_run_whose_examples_have_changed_trains_on_but_not_with_its_hold_out(format1, lab):
+    chats = Path("records/chats.jsonl")
+    chats.write_text(chats.read_text().split("\n", 1)[1])
+    with pytest.raises(SystemExit, match="name the data to score with --val_data"):
+        tiny.main("moe_sft", "--out adapter-stopped")
+    tiny.main("moe_sft", "--out adapter-stopped --val_data", lab.data("moe_sft"))
+    assert tiny.checkpoint("adapter-stopped")["step"] == 6
 
 
 def test_the_wheel_installs_and_runs_elsewhere(lab, tmp_path):
@@ -109,7 +109,7 @@ def test_the_wheel_installs_and_runs_elsewhere(lab, tmp_path):
     shutil.copytree(tiny.ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "tests", "*env"))
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
-    assert sorted(path.stem for path in site.glob("*.py")) == sorted(["common", *tiny.SCRIPTS])
+    assert sorted(path.stem for path in site.glob("*.py")) == sorted(["common", "readers", *tiny.SCRIPTS])
     job = processes.torchrun("-m", "rmt_lm", *lab.command("rmt_lm", tmp_path / "run"), ranks=1, cwd=site)
     log = job.communicate(timeout=200)[1]
     assert job.returncode == 0 and tiny.checkpoint(tmp_path / "run")["step"] == 6, log

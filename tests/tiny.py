@@ -7,6 +7,7 @@ import json
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -67,7 +68,7 @@ def write_data(folder, script, train=10, val=5, seed=0):
     rng = random.Random(seed)
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in dict(train=train, valid=val).items():
-        pairs = [(sentence(rng), sentence(rng)) for _ in range(count)]
+        pairs = [(sentence(rng, 3), sentence(rng)) for _ in range(count)]
         if script == "rmt_lm":
             (folder / f"{split}.txt").write_text("".join(f"{a} {b}\n" for a, b in pairs))
         else:
@@ -153,7 +154,7 @@ class Lab:
         family, flags = dict(
             rmt_lm=("gpt2", "--input_size 12 --max_n_segments 3 --batch_size 2"),
             seq2seq_pretrain=("t5", "--max_tokens 48 --max_new_tokens 4 --num_beams 2"),
-            moe_sft=("llama", "--batch_size 2 --lora_r 4 --adapter_dim 8 --num_experts 4 --bits 0 --optim adamw_torch"),
+            moe_sft=("llama", "--batch_size 2 --lora_r 4 --adapter_dim 8 --num_experts 4 --dropout 0.1"),
             prompt_t5_ddp=(
                 "t5",
                 "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2 --prompt_init uniform --dropout 0.1",
@@ -161,7 +162,10 @@ class Lab:
         )[script]
         shared = "--device cpu --steps 6 --lr 1e-2 --schedule constant --warmup 2 --log_every 1"
         paths = ["--model", self.model(family), "--data", self.data(script), "--out", str(out)]
-        return [*paths, *f"{flags} {shared}".split(), *split(more)]
+        more = split(more)
+        if {"--data", "-d", "-lp"} & {*more}:  # the one flag that may not be given twice
+            del paths[2:4]
+        return [*paths, *f"{flags} {shared}".split(), *more]
 
     def run(self, script, out, *more):
         main(script, *self.command(script, out, *more))
@@ -174,7 +178,7 @@ def split(words):
 
 
 def main(script, *words):
-    importlib.import_module(script).main(split(words))
+    return importlib.import_module(script).main(split(words))
 
 
 def hack(script, folder, *changes, name=None):
@@ -189,6 +193,11 @@ def hack(script, folder, *changes, name=None):
     sys.modules["hacked"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["hacked"])
     return sys.modules["hacked"]
+
+
+def stopping_at(update):
+    """As SIGTERM would, after so many updates of the next command."""
+    return mock.patch("common.interrupted", side_effect=[False] * (update - 1) + [True])
 
 
 def checkpoint(out, name="last.pt"):

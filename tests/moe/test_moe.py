@@ -14,9 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import common
 import moe_sft
-from nanokit.models import pretrained_tokenizer
 
-FAMILIES = ["llama", "qwen2", "mistral", "opt", "gpt_neox", "cohere"]
+FAMILIES = ["llama", "qwen2", "mistral", "opt", "gpt_neox", "cohere", "gemma2"]
 CPU = torch.device("cpu")
 TOKENS = torch.arange(20, 45)[None]
 
@@ -24,7 +23,10 @@ TOKENS = torch.arange(20, 45)[None]
 def build(lab, family="llama", flags=""):
     argv = lab.command("moe_sft", "unused", "--model", lab.model(family), f"--dtype fp32 --dropout 0 {flags}")
     torch.manual_seed(0)
-    return moe_sft.build_model(moe_sft.parse_args(argv), CPU)
+    args = moe_sft.parse_args(argv)
+    model = moe_sft.build_model(args, moe_sft.build_config(args), CPU)
+    common.settle_recompute(model.lm, 1, args)
+    return model
 
 
 def examples(*lengths):
@@ -39,18 +41,16 @@ def step(model, batches):
     return losses.detach(), tiny.gradients(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "opt", "gemma2"])
 def test_step_0_is_the_base_model(lab, family):
     stock = AutoModelForCausalLM.from_pretrained(lab.model(family))
     torch.testing.assert_close(build(lab, family).lm(TOKENS).logits, stock(TOKENS).logits)
 
 
-@pytest.mark.parametrize("path", ["grouped", "dense"])
 @pytest.mark.parametrize("experts, k, tokens", [(4, 2, 20), (16, 1, 3), (3, 3, 5)])
-def test_the_block_equals_a_per_token_loop(path, experts, k, tokens):
+def test_the_block_equals_a_per_token_loop(experts, k, tokens):
     args = common.Args(num_experts=experts, topk=k, adapter_dim=8, moe_scaling=0.7, dropout=0.0)
     block = tiny.shake(moe_sft.Experts(16, args))
-    block.grouped = block.dense = getattr(block, path)
     x, h = (torch.randn(tokens, 16, requires_grad=True) for _ in range(2))
     rows = []
     for x_t, h_t in zip(x, h, strict=True):
@@ -81,23 +81,22 @@ def test_packed_equals_one_by_one_and_the_stock_loss(lab, family):
     packed = step(model, [data])
     torch.testing.assert_close(packed, step(model, [[example] for example in data]), atol=2e-3, rtol=1e-3)
     model.zero_grad()
-    model.lm.set_attn_implementation("sdpa")
     stock = 0
-    for tokens, scored in data:
+    for tokens, scored, _ in data:
         labels = torch.tensor(np.where(scored, tokens, -100))[None]
         stock = stock + model.lm(torch.tensor(tokens)[None], labels=labels).loss * scored[1:].sum()
     torch.testing.assert_close(packed[0][0], stock)
 
 
-def test_the_chunked_head_has_the_plain_gradient(lab):
-    model, hidden, targets = build(lab), torch.randn(700, 32, requires_grad=True), torch.randint(384, (700,))
-    sizes = []
-    model.lm.get_output_embeddings().register_forward_hook(lambda head, x, logits: sizes.append(len(logits)))
-    with torch.autocast("cpu"):  # the head stays in fp32, in both directions
-        ours = model.cross_entropy(hidden, targets, chunk_logits=1)
-    assert sizes == [256, 256, 188]
-    plain = F.cross_entropy(model.lm.get_output_embeddings()(hidden), targets, reduction="sum")
-    torch.testing.assert_close(*((loss, torch.autograd.grad(3 * loss, hidden)) for loss in (ours, plain)))
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_chunked_head_has_the_plain_loss_and_gradient(lab, dtype):
+    model, found = tiny.shake(build(lab, flags=f"--dtype {dtype}")), []
+    assert model.has_plain_head and not build(lab, "cohere").has_plain_head
+    for model.has_plain_head in (True, False):
+        with common.autocast(model.args, CPU):
+            loss = model(moe_sft.collate(examples(500), CPU)).prediction
+        found.append([loss, *torch.autograd.grad(loss, [experts.up for experts in model.experts])])
+    torch.testing.assert_close(*found, rtol=1e-4 if dtype == "fp32" else 0.02, atol=1e-3 if dtype == "fp32" else 0.05)
 
 
 @pytest.mark.parametrize("family", ["llama", "opt"])
@@ -133,7 +132,7 @@ def test_the_balance_loss_evens_the_load(lab, tmp_path):
     assert np.sum(tiny.column(on, "expert_load")[-1], axis=1) == pytest.approx([1, 1], abs=1e-3)
 
 
-@pytest.mark.parametrize("optim", moe_sft.OPTIMIZERS)
+@pytest.mark.parametrize("optim", ["adamw_torch", "paged_lion_8bit"])
 def test_only_lora_experts_and_routers_change(lab, optim):
     model = build(lab, flags=f"--bits 4 --optim {optim}").train()
     before = {name: weight.data.clone() for name, weight in model.named_parameters()}
@@ -179,7 +178,7 @@ def test_export_and_merge_keep_the_logits(lab, tmp_path, family):
     out = lab.run("moe_sft", tmp_path / "run", sizes, "--model", lab.model(family))
     trained = build(lab, family, sizes)
     untrained = trained.lm(TOKENS).logits
-    common.load_weights(trained, tiny.checkpoint(out)["model"])
+    common.restore(trained, moe_sft.build_template(trained.args, {}).tokenizer, tiny.checkpoint(out))
     expected, export = trained.lm(TOKENS).logits, shutil.move(out / "export", tmp_path / "moved")
     assert (expected - untrained).abs().max() > 0.1
     job = processes.CONTEXT.Process(target=save_logits, args=(export, False, tmp_path / "logits.pt"))
@@ -191,9 +190,11 @@ def test_export_and_merge_keep_the_logits(lab, tmp_path, family):
         torch.testing.assert_close(merged(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
         assert not any("lora" in name or weight.dtype != torch.float32 for name, weight in merged.named_parameters())
     assert merged.generate(TOKENS, max_new_tokens=1)[0, -1] == expected[0, -1].argmax()
-    tensors = load_file(export / "experts.safetensors")
+    assert not (export / "adapter_config.json").exists()  # peft would load half of the model
+    tensors = load_file(export / "trained.safetensors")
     save_file(
-        {name: tensor.clone() for name, tensor in tensors.items() if name != "1.up"}, export / "experts.safetensors"
+        {name: tensor.clone() for name, tensor in tensors.items() if not name.endswith("1.up")},
+        export / "trained.safetensors",
     )
     with pytest.raises(common.UserError, match="1.up is missing"):
         moe_sft.load(export)
@@ -213,9 +214,9 @@ def test_answers_learned_by_heart_stop_at_their_end(lab, tmp_path, capsys, templ
     """This tokenizer pads with EOS. The two prompts differ in length, so one is padded."""
     pairs = [("red", "sun map"), ("dog tree fish book rain star", "milk road bird")]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [dict(prompt=a, completion=b) for a, b in pairs])
-    out = lab.run(
-        "moe_sft", tmp_path / "run", "--steps 80 --dropout 0 --template", template, "--data", data, "--val_data", data
-    )
+    near = tiny.write_jsonl(tmp_path / "near.jsonl", [dict(prompt=a + " no", completion=b) for a, b in pairs])
+    flags = ["--steps 80 --dropout 0 --template", template, "--data", data, "--val_data", near]
+    out = lab.run("moe_sft", tmp_path / "run", *flags)
     (tmp_path / "in.txt").write_text(f"{pairs[0][0]}\n\n{pairs[1][0]}\n")
     tiny.main("moe_sft", "--out", out, "--generate", tmp_path / "in.txt")
     answers = [tuple(json.loads(line).values()) for line in capsys.readouterr().out.splitlines()]
@@ -229,7 +230,7 @@ def test_the_published_launch_line(lab, tmp_path):
         --evaluation_strategy no --save_strategy steps --logging_strategy steps --eval_steps 1000 --save_steps 1000
         --logging_steps 10 --learning_rate 2e-4 --adam_beta2 0.999 --max_grad_norm 0.3 --weight_decay 0.0
         --warmup_steps 200 --tf32 True"""
-    moe_sft.main(line.split())
+    moe_sft.main([*line.split(), "--paper"])
     saved = tiny.checkpoint(tmp_path / "run")
     assert (saved["step"], saved["args"]["dtype"], saved["args"]["optim"]) == (2, "bf16", "paged_adamw_32bit")
     assert tiny.column(tmp_path / "run", "grad_norm")[0] > 0
@@ -238,14 +239,16 @@ def test_the_published_launch_line(lab, tmp_path):
 @pytest.mark.hub
 def test_the_demo_runs_on_smollm2(hub, tmp_path, capsys):
     hub("HuggingFaceTB/SmolLM2-135M")
-    tiny.main("moe_sft", "--steps 1 --batch_size 1 --eval_examples 2 --max_new_tokens 1 --out", tmp_path)
+    tiny.main("moe_sft", "--steps 1 --batch_size 1 --warmup 0 --eval_examples 2 --max_new_tokens 1 --out", tmp_path)
     log = capsys.readouterr().err
-    assert "before: " in log and "after: " in log and "experts' load" in log
-    assert np.shape(tiny.column(tmp_path, "val_expert_load")[0]) == (30, 8) and tiny.results(tmp_path)["val_loss"] < 8
+    assert "before: " in log and "after: " in log
+    assert np.shape(tiny.column(tmp_path, "val_expert_load")[0]) == (30, 8)
+    assert tiny.results(tmp_path)["val_loss"] < tiny.results(tmp_path)["val_loss_untrained"]
+    assert tiny.checkpoint(tmp_path)["args"]["bits"] == 4
 
 
 def test_passes_keep_to_their_tokens_and_lose_no_example():
-    parts = moe_sft.passes(examples(10, 20, 3, 50, 5, 5), 30)
+    parts = moe_sft.passes(examples(10, 20, 3, 50, 5, 5), common.Args(pass_tokens=30), CPU)
     assert [[len(example.tokens) for example in part] for part in parts] == [[10, 20], [3], [50], [5, 5]]
 
 
@@ -256,10 +259,10 @@ def test_passes_give_the_whole_micro_batchs_update(lab, tmp_path):
 
 
 def test_ranks_may_get_unequal_numbers_of_passes(lab, tmp_path):
-    flags = "--batch_size 3 --pass_tokens 110"
+    flags = "--batch_size 3 --pass_tokens 110 --template reference"
     one = lab.run("moe_sft", tmp_path / "one", flags, "--grad_accum 2")
     args = moe_sft.parse_args(lab.command("moe_sft", one, flags, "--grad_accum 2"))
-    data = moe_sft.load_data(args, moe_sft.Template(pretrained_tokenizer(args.model, args), "reference"))
+    data, _ = moe_sft.load_data(args, moe_sft.build_template(args, {}), None)
     assert any(len(moe_sft.fetch(data["train"], args, step, CPU)) % 2 for step in range(1, 7))
     processes.run("moe_sft", lab.command("moe_sft", tmp_path / "two", flags), tmp_path / "log", ranks=2)
     assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)

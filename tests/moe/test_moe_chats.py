@@ -1,17 +1,21 @@
 """Loss masks on real chat templates, and records that aren't simply to be learned."""
 
+import datetime
 import json
 import re
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
 import moe_sft
-from nanokit.prepare.chats import read_chat
-from nanokit.read.tables import Row
+from moe_sft import read_chat
+from readers import Row
 
 
 def user(text):
@@ -49,13 +53,13 @@ def template_of(lab, source):
     tokenizer.chat_template = source
     specials = re.findall(r"<[|｜][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<(?:start|end)_of_\w+>|</assistant>", source)
     tokenizer.add_tokens(sorted(set(specials)), special_tokens=True)
-    return moe_sft.Template(tokenizer, "chat")
+    return moe_sft.Template(tokenizer, source, "2025-01-31")
 
 
 def written(template, record):
     """Each example as text, with what is scored in « »."""
     texts = []
-    for tokens, scored in template.encode(template.write(read_chat(Row(record, "here")))):
+    for tokens, scored, _ in template.encode(template.write(read_chat(Row(record, "here")))):
         edges = [0, *(i for i in range(1, len(tokens)) if scored[i] != scored[i - 1]), len(tokens)]
         parts = [(template.tokenizer.decode(tokens[a:b]), scored[a]) for a, b in zip(edges, edges[1:], strict=False)]
         texts.append("".join(f"«{text}»" if is_scored else text for text, is_scored in parts))
@@ -65,7 +69,7 @@ def written(template, record):
 def stock_prompts(template, messages, tools):
     """The generation prompts that transformers gives for messages in one of the plain forms."""
     for mode in ({}, dict(enable_thinking=True, thinking=True), dict(enable_thinking=False, thinking=False)):
-        options = dict(tokenize=False, tools=tools, **mode)
+        options = dict(tokenize=False, tools=tools, strftime_now=datetime.date(2025, 1, 31).strftime, **mode)
         yield (
             template.tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, **options),
             template.tokenizer.apply_chat_template(messages[:2], **options) if not tools else "",
@@ -138,39 +142,43 @@ def test_users_text_stays_text_in_calls_and_reasoning(lab):
     assert example.tokens.tolist().count(template.end) == 2
 
 
-GOOD = dict(prompt="red", completion="dog")
+GOOD = dict(prompt="milk", completion="dog")
 SHAREGPT = [{"from": "human", "value": "red"}]
 
 
 @pytest.mark.parametrize(
     "record, scored, said",
     [
-        (dict(GOOD, completion="bad", label=False), [], "1 marked as not to be learned"),
-        (dict(GOOD, label=True), ["dog"], "kept 2"),
+        (dict(GOOD, completion="bad", label=False), [], "1 dropped marked as not to be learned"),
+        (dict(GOOD, label=True), ["dog"], "2 kept"),
         (
             dict(messages=[user("red"), assistant("bad", weight=0), user("sun"), assistant("map")]),
             ["map"],
-            "1 records have answers that are only context",
+            "1 with answers that are only context",
         ),
-        (dict(prompt=[user("red"), assistant("bad"), user("sun")], completion=[assistant("map")]), ["map"], "kept 2"),
-        (dict(prompt=[user("red"), assistant("bad"), user("sun")], chosen=[assistant("map")]), ["map"], "kept 2"),
-        (dict(chosen=[user("red"), assistant("bad"), user("sun"), assistant("map")]), ["map"], "kept 2"),
+        (dict(prompt=[user("red"), assistant("bad"), user("sun")], completion=[assistant("map")]), ["map"], "2 kept"),
+        (dict(prompt=[user("red"), assistant("bad"), user("sun")], chosen=[assistant("map")]), ["map"], "2 kept"),
+        (dict(chosen=[user("red"), assistant("bad"), user("sun"), assistant("map")]), ["map"], "2 kept"),
         (dict(prompt="red", chosen="map", rejected="bad"), ["map"], "left out rejected"),
-        (dict(conversations=SHAREGPT, chosen={"from": "gpt", "value": "map"}), ["map"], "kept 2"),
-        (dict(prompt="red", chosen=[user("red"), assistant("map")]), ["map"], "kept 2"),
-        (dict(conversations=[*SHAREGPT, {"from": "chatgpt", "value": "bad"}]), [], "1 with the unknown role 'chatgpt'"),
-        (dict(GOOD, completion=" "), [], "1 with no answer, or a blank one"),
-        (dict(instruction=None, input="", output="dog"), ["dog"], "1 records have a blank prompt"),
-        (dict(text="red<|end|>"), ["red<|end|>"], "<|end|> 1 times"),
-        (dict(GOOD, reasoning="sun"), ["<think>\nsun\n</think>\n\ndog"], "kept 2"),
+        (dict(conversations=SHAREGPT, chosen={"from": "gpt", "value": "map"}), ["map"], "2 kept"),
+        (dict(prompt="red", chosen=[user("red"), assistant("map")]), ["map"], "2 kept"),
+        (
+            dict(conversations=[*SHAREGPT, {"from": "chatgpt", "value": "bad"}]),
+            [],
+            "1 dropped with the unknown role 'chatgpt'",
+        ),
+        (dict(GOOD, completion=" "), [], "1 dropped with no answer, or a blank one"),
+        (dict(text="red</s>"), ["red</s>"], "spells out </s>"),
+        (dict(GOOD, reasoning="sun"), ["<think>\nsun\n</think>\n\ndog"], "2 kept"),
     ],
 )
 def test_what_a_record_teaches(lab, tmp_path, capsys, record, scored, said):
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [GOOD, record])
-    args = moe_sft.parse_args(lab.command("moe_sft", tmp_path / "run", "--data", data, "--val_data", data))
-    template = moe_sft.Template(AutoTokenizer.from_pretrained(args.model), "reference")
-    examples = moe_sft.load_data(args, template)["train"]
-    assert [template.tokenizer.decode(tokens[mask][:-1]) for tokens, mask in examples] == ["dog", *scored]
+    flags = ["--template reference --data", data, "--val_data", lab.data("moe_sft")]
+    args = moe_sft.parse_args(lab.command("moe_sft", tmp_path / "run", *flags))
+    template = moe_sft.build_template(args, {})
+    examples = moe_sft.load_data(args, template, None)[0]["train"]
+    assert [template.tokenizer.decode(tokens[mask][:-1]) for tokens, mask, _ in examples] == ["dog", *scored]
     assert said in capsys.readouterr().err
 
 
@@ -187,17 +195,52 @@ def test_generate_continues_the_conversation_of_a_record(lab, tmp_path, capsys, 
     assert [json.loads(line)["prompt"] for line in capsys.readouterr().out.splitlines()] == ["CTX2", "CTX2", "red"]
 
 
-def test_an_unused_chat_template_is_named_unless_it_was_chosen(lab, tmp_path, capsys):
-    for name, flags in dict(left_out="--steps 1", typed="--steps 1 --template reference").items():
-        lab.run("moe_sft", tmp_path / name, flags)
-        assert ("see --template chat" in capsys.readouterr().err) == (name == "left_out")
+def test_the_defaults_keep_the_template_the_bits_and_the_answers_and_score_the_base(lab, tmp_path):
+    data = tiny.write_jsonl(
+        tmp_path / "data.jsonl", [dict(prompt=word, completion="dog " * 600) for word in tiny.WORDS[:3]]
+    )
+    base, out = lab.model("llama", max_position_embeddings=4096), tmp_path / "run"
+    results = tiny.main("moe_sft", "--model", base, "--data", data, "--out", out)
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(base), moe_sft.load(out)[1]
+    assert tokenizer.chat_template == tiny.CHAT
+    losses = []
+    for word in tiny.WORDS[:3]:
+        start = len(tokenizer.apply_chat_template([user(word)], add_generation_prompt=True).input_ids)
+        tokens = tokenizer.apply_chat_template([user(word), assistant("dog " * 600)], return_tensors="pt").input_ids[
+            :, :-1
+        ]
+        losses.append(stock(tokens, labels=tokens.where(torch.arange(tokens.shape[1]) >= start, -100)).loss.item())
+    assert min(abs(loss - results["val_loss_untrained"]) for loss in losses) < 1e-4
+    with pytest.raises(SystemExit, match="of the answers' tokens lie past 512 tokens.*--max_length 512"):
+        lab.run("moe_sft", tmp_path / "short", "--data", data)
+    lab.run("moe_sft", tmp_path / "short", "--data", data, "--max_length 512 --steps 1")
 
 
-def test_an_end_token_that_was_never_trained_gets_a_warning(lab, tmp_path, capsys):
+def test_chats_that_are_prefixes_of_each_other_stay_on_one_side():
+    def chat(opening, turns):
+        return dict(messages=[user(opening), assistant("yes"), *[user("more"), assistant("no")] * turns])
+
+    greeted = [dict(messages=[user("hi"), assistant("hi"), user(word), assistant("no")]) for word in ("a", "b")]
+    keys = moe_sft.input_keys(
+        dict(train=[chat("red", 2), chat("dog", 1), *greeted], val=[chat("red", 0), chat("dog", 3)])
+    )
+    assert keys["train"][:2] == keys["val"] and len(set(keys["train"])) == 4
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(lab, tmp_path):
+    base = shutil.copytree(lab.model("llama"), tmp_path / "base")
+    (base / "chat_template.jinja").write_text("{{ strftime_now('%d %b') }}" + tiny.CHAT)
+    whole = lab.run("moe_sft", tmp_path / "whole", "--model", base)
+    shutil.rmtree(lab.run("moe_sft", tmp_path / "parts", "--steps 3 --model", base) / "cache")
+    with mock.patch.object(moe_sft, "datetime", mock.Mock(**{"date.fromisoformat": datetime.date.fromisoformat})):
+        tiny.assert_same_weights(whole, lab.run("moe_sft", tmp_path / "parts", "--model", base))
+
+
+def test_an_end_token_that_was_never_trained_is_refused(lab, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(lab.model("llama"))
     base.lm_head.weight.data[4] = base.lm_head.weight.data[3] + 1e-4  # <|end|> and <|start|>
     base.save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained(lab.model("llama")).save_pretrained(tmp_path / "base")
-    for kind in ("reference", "chat"):
-        lab.run("moe_sft", tmp_path / kind, "--steps 1 --template", kind, "--model", tmp_path / "base")
-        assert ("never to have learned <|end|>" in capsys.readouterr().err) == (kind == "chat")
+    with pytest.raises(SystemExit, match="never learned <.end.>.*--template reference"):
+        lab.run("moe_sft", tmp_path / "run", "--steps 1 --model", tmp_path / "base")
+    lab.run("moe_sft", tmp_path / "run", "--steps 1 --template reference --model", tmp_path / "base")

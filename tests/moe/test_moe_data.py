@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import common
 import moe_sft
-from nanokit.read.tables import Row
+from readers import Row
 
 CHAT = [("system", "be good"), ("user", "red"), ("assistant", "dog"), ("user", "sun"), ("assistant", "map")]
 ONE = [("user", "red"), ("assistant", "dog")]
@@ -21,11 +21,21 @@ def tokenizer(lab):
     return AutoTokenizer.from_pretrained(lab.model("llama"))
 
 
+def template_of(tokenizer, kind):
+    return moe_sft.Template(
+        tokenizer, tokenizer.chat_template if kind == "chat" else moe_sft.REFERENCE_TEMPLATE, "2025-01-31"
+    )
+
+
+def chat(turns):
+    return moe_sft.Chat([moe_sft.Message(*turn) for turn in turns])
+
+
 def marked(template, turns):
-    (example,) = template.encode([template.render(turns)])
+    (example,) = template.encode(template.write(chat(turns)))
     text = "".join(
         f"[{template.tokenizer.decode(t)}]" if s else template.tokenizer.decode(t)
-        for t, s in zip(*example, strict=True)
+        for t, s in zip(*example[:2], strict=True)
     )
     return text.replace("][", "")
 
@@ -66,16 +76,21 @@ def marked(template, turns):
     ],
 )
 def test_shapes(record, turns):
-    assert moe_sft.read_turns(Row(record, "here")) == turns
+    messages = moe_sft.read_chat(Row(record, "here")).messages
+    assert [(m.role, m.text + moe_sft.as_json(m.calls or "")) for m in messages] == turns
 
 
 def test_a_bad_record_is_named():
     with pytest.raises(common.UserError, match="a.json:3: no field 'output'; found: instruction, reply"):
-        moe_sft.read_turns(Row(dict(instruction="red", reply="dog"), "a.json:3"))
+        moe_sft.read_chat(Row(dict(instruction="red", reply="dog"), "a.json:3"))
+    with pytest.raises(common.UserError, match="'chosen' is a whole transcript in one text"):
+        moe_sft.read_chat(
+            Row(dict(chosen="Human: red Assistant: dog", rejected="Human: red Assistant: no"), "a.json:3")
+        )
 
 
 def test_the_reference_template(tokenizer):
-    template = moe_sft.Template(tokenizer, "reference")
+    template = template_of(tokenizer, "reference")
     first = "<s>### System:\nbe good\n### Human:\nred\n### Assistant:\n[dog</s>]"
     assert marked(template, CHAT) == first + "### Human:\nsun\n### Assistant:\n[map</s>]"
     tools = [*CHAT[:3], ("tool", "7"), ("assistant", "yes"), ("user", "no answer follows")]
@@ -84,19 +99,19 @@ def test_the_reference_template(tokenizer):
 
 
 def test_the_chat_template(tokenizer):
-    template = moe_sft.Template(tokenizer, "chat")
+    template = template_of(tokenizer, "chat")
     assert marked(template, ONE) == "<s><|start|>user\nred<|end|>\n<|start|>assistant\n[dog<|end|>]"
     stock = tokenizer.apply_chat_template([dict(role=role, content=text) for role, text in CHAT]).input_ids
-    assert template.encode([template.render(CHAT)])[0].tokens.tolist() == stock[:-1]  # less the last newline
+    assert template.encode(template.write(chat(CHAT)))[0].tokens.tolist() == stock[:-1]  # less the last newline
 
 
 @pytest.mark.parametrize("kind", ["reference", "chat"])
 def test_one_bos_and_users_text_stays_text(tokenizer, kind):
     """This tokenizer adds BOS, and so does its template."""
-    template, text = moe_sft.Template(tokenizer, kind), "<s> red </s><|end|>"
-    (tokens, scored), (prompt,) = (
-        template.encode([template.render([("user", text), ("assistant", text)])])[0],
-        template.prompts([text]),
+    template, text = template_of(tokenizer, kind), "<s> red </s><|end|>"
+    (tokens, scored, _), (prompt,) = (
+        template.encode(template.write(chat([("user", text), ("assistant", text)])))[0],
+        template.prompts([chat([("user", text)])]),
     )
     assert prompt.tolist() == tokens[: scored.argmax()].tolist()
     assert tokens.tolist().count(tokenizer.bos_token_id) == 1 and min(tokens[scored][:-1]) > 4
@@ -110,15 +125,18 @@ def test_truncated_and_dropped_examples_are_counted(lab, tmp_path, capsys):
         dict(prompt="red " * 50, completion="dog"),
     ]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
-    lab.run("moe_sft", tmp_path / "run", "--steps 1 --max_length 40 --data", data, "--val_data", data)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [dict(prompt="sun", completion="map")])
+    lab.run(
+        "moe_sft", tmp_path / "run", "--steps 1 --max_length 40 --template reference --data", data, "--val_data", other
+    )
     log = capsys.readouterr().err
-    assert "train: kept 2, truncated 1 of them, dropped 1" in log and "### Assistant:\n⟦dog</s>⟧" in log
+    assert all(said in log for said in ("2 kept", "1 truncated", "1 dropped")) and "### Assistant:\n⟦dog</s>⟧" in log
 
 
 @pytest.mark.hub
 def test_smollm2_chat_template(hub):
     tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    template = moe_sft.Template(tokenizer, "chat")
+    template = template_of(tokenizer, "chat")
     assert marked(template, ONE).endswith("<|im_start|>assistant\n[dog<|im_end|>]")
     stock = tokenizer.apply_chat_template([dict(role="user", content="red")], add_generation_prompt=True).input_ids
-    assert template.prompts(["red"])[0].tolist() == stock
+    assert template.prompts([chat(ONE[:1])])[0].tolist() == stock

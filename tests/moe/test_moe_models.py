@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -56,13 +57,13 @@ def test_peft_loads_plain_qlora_onto_the_whole_of_gemma_3(lab, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("family, attention", [("lfm2", "apart"), ("qwen3_5_text", "apart"), ("llama", "packed")])
-def test_examples_never_leak_into_each_other(lab, family, attention, dtype):
+@pytest.mark.parametrize("family, packs", [("lfm2", False), ("qwen3_5_text", False), ("llama", True)])
+def test_examples_never_leak_into_each_other(lab, family, packs, dtype):
     flags = f"--dtype {dtype}" + " --num_experts 0" * (family == "lfm2")  # its block isn't named mlp
     model, (a, b, c) = tiny.shake(build(lab, family, flags)), examples(12, 12, 20)
     with common.autocast(model.args, CPU):
-        after_a, after_b = (model.hidden_states(moe_sft.collate([first, c], CPU))[11:] for first in (a, b))
-    assert model.attention == attention
+        after_a, after_b = (model.run(model.lm, moe_sft.collate([first, c], CPU))[11:] for first in (a, b))
+    assert model.packs == packs
     torch.testing.assert_close(after_a, after_b)
     if dtype == "fp32":
         torch.testing.assert_close(step(model, [[a, c]]), step(model, [[a], [c]]), atol=2e-3, rtol=1e-3)
@@ -115,9 +116,19 @@ def test_the_shares_are_those_of_the_last_update(lab, tmp_path):
     torch.testing.assert_close(tiny.checkpoint(out)["also"]["shares"], logged, atol=1e-4, rtol=0)
 
 
-def test_recomputation_turns_itself_on_for_a_large_micro_batch(lab):
-    assert not build(lab).args.recompute and build(lab, flags="--batch_size 4096").args.recompute
-    assert not build(lab, flags="--batch_size 4096 --recompute False").args.recompute
+@pytest.mark.parametrize("free_gb, recomputes", [(70, False), (16, True)])
+def test_a_card_recomputes_only_when_its_memory_is_short(free_gb, recomputes, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gb * 1e9, 80e9))
+    config = transformers.LlamaConfig(num_hidden_layers=28, hidden_size=3584)
+    lm = mock.Mock(config=config, device=torch.device("cuda"), parameters=list)
+    common.settle_recompute(lm, 4 * 512, common.Args(recompute=None, dtype="bf16"))
+    assert lm.activation_checkpointing_enable.called == recomputes
+
+
+def test_a_large_base_is_quantised(lab, monkeypatch):
+    assert build(lab).args.bits == 0
+    monkeypatch.setattr(moe_sft, "LARGE", 20_000)
+    assert build(lab).lm.model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state.quant_type == "nf4"
 
 
 def test_an_unfrozen_head_learns(lab):

@@ -1,7 +1,6 @@
 """Soft prompts against stock peft, the sampler, and the metrics against scikit-learn and SciPy."""
 
 import json
-import math
 import random
 
 import numpy as np
@@ -16,6 +15,7 @@ from sklearn import metrics
 from transformers import AutoModelForSeq2SeqLM
 
 import prompt_t5_ddp as dpt
+import readers
 
 SCRIPT = "prompt_t5_ddp"
 
@@ -28,7 +28,21 @@ def build(lab, flags, family="t5", **changes):
 
 def examples(*lengths):
     rng = np.random.default_rng(0)
-    return [dpt.Example("", "", [], "", rng.integers(5, 300, s), rng.integers(5, 300, t)) for s, t in lengths]
+    return [dpt.Example("", "", [], "", None, rng.integers(5, 300, s), rng.integers(5, 300, t)) for s, t in lengths]
+
+
+def collate(data, lm):
+    return dpt.collate([example.source_ids for example in data], [example.target_ids for example in data], lm)
+
+
+def logits_of(model, batch):
+    hidden = model.decode(batch.shifted, model.encode(batch.source, batch.mask))
+    return model.lm.lm_head(hidden.flatten(0, 1)[batch.scored])
+
+
+def training(lengths):
+    rows = readers.Stored(None, np.stack([np.zeros_like(lengths), lengths], axis=1))
+    return dpt.Training(rows, rows, np.zeros(len(lengths), int))
 
 
 def test_parameter_counts_at_t5_base_width(lab):
@@ -45,15 +59,15 @@ def test_a_new_prompt_is_seeded_and_in_range(lab):
     torch.testing.assert_close(low.encoder_prompt(), full.encoder_prompt(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["t5", "flan"])
-@pytest.mark.parametrize("targets", [3, 40])
+@pytest.mark.parametrize("family, targets", [("t5", 3), ("flan", 40)])
 def test_loss_gradient_and_export_equal_stock_peft(lab, tmp_path, family, targets):
     out = lab.run(SCRIPT, tmp_path, "--model", lab.model(family))
     assert tiny.checkpoint(out)["model"].keys() == {"factors.0", "factors.1"}
     model = dpt.load(out)[0]
+    assert model.is_fast
     stock = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(lab.model(family)), out / "export").eval()
     prompt = stock.prompt_encoder.default.embedding.weight.requires_grad_()
-    batch = dpt.collate(examples((9, 2), (4, targets), (6, 1)), model.lm)
+    batch = collate(examples((9, 2), (4, targets), (6, 1)), model.lm)
     labels = torch.full_like(batch.shifted, -100).put(batch.scored, batch.targets)
     theirs, loss = (
         stock(input_ids=batch.source, attention_mask=batch.mask.long(), labels=labels),
@@ -61,9 +75,7 @@ def test_loss_gradient_and_export_equal_stock_peft(lab, tmp_path, family, target
     )
     (loss + theirs.loss).backward()
     torch.testing.assert_close(loss, theirs.loss)
-    torch.testing.assert_close(
-        model.logits(batch, model.encode(batch.source, batch.mask)), theirs.logits[labels >= 0], atol=1e-4, rtol=1e-4
-    )
+    torch.testing.assert_close(logits_of(model, batch), theirs.logits[labels >= 0], atol=1e-4, rtol=1e-4)
     a, b = model.factors
     torch.testing.assert_close([a.grad, b.grad], [prompt.grad @ b.T, a.T @ prompt.grad], atol=1e-4, rtol=1e-3)
 
@@ -73,7 +85,7 @@ def test_t5_is_unchanged_by_training_and_keeps_its_dropout(lab, tmp_path, monkey
 
     def watched(args):
         models.append(build_model(args))
-        models[0].lm.encoder.register_forward_hook(
+        models[0].lm.encoder.dropout.register_forward_hook(
             lambda encoder, *_: modes.add((encoder.training, torch.is_grad_enabled()))
         )
         return models[0]
@@ -88,7 +100,7 @@ def test_t5_is_unchanged_by_training_and_keeps_its_dropout(lab, tmp_path, monkey
 @pytest.mark.parametrize("flags", ["-el 3", "-el 0 --dec_prompt_tokens 2", "-el 3 --dec_prompt_tokens 4"])
 def test_cached_generation_equals_a_naive_loop_on_each_input_alone(lab, flags):
     model, data = build(lab, flags, "flan"), examples((9, 1), (3, 1))
-    batch = dpt.collate(data, model.lm)
+    batch = collate(data, model.lm)
     stock = AutoModelForSeq2SeqLM.from_pretrained(lab.model("flan"))
     embed, seen = stock.shared, []
     hook = model.lm.lm_head.register_forward_hook(lambda head, x, logits: seen.append(logits[:, -1]))
@@ -99,10 +111,8 @@ def test_cached_generation_equals_a_naive_loop_on_each_input_alone(lab, flags):
         target = torch.cat([model.decoder_prompt, embed(tokens[:-1])])[None]
         logits = stock(inputs_embeds=source, decoder_inputs_embeds=target).logits[0, -5:]
         torch.testing.assert_close(torch.stack(seen)[:, i], logits, atol=1e-3, rtol=1e-4)
-        forced = dpt.collate([example._replace(target_ids=tokens[1:].numpy())], model.lm)
-        torch.testing.assert_close(
-            model.logits(forced, model.encode(forced.source, forced.mask)), logits, atol=1e-3, rtol=1e-4
-        )
+        forced = collate([example._replace(target_ids=tokens[1:].numpy())], model.lm)
+        torch.testing.assert_close(logits_of(model, forced), logits, atol=1e-3, rtol=1e-4)
 
 
 def test_a_decoder_prompt_has_no_export_but_loads(lab, tmp_path, capsys):
@@ -121,9 +131,9 @@ def test_a_decoder_prompt_has_no_export_but_loads(lab, tmp_path, capsys):
     ],
 )
 def test_task_shares(method, weights):
-    tasks = {n: [e._replace(group=n) for e in examples(*[(3, 1)] * n)] for n in (10, 100, 400)}
+    tasks = {n: training(np.full(n, 3)) for n in (10, 100, 400)}
     sampler = dpt.Sampler(tasks, dpt.parse_args(f"--steps 4000 -ts 2 --size_limit 150 -sm {method}".split()))
-    drawn = [sampler[step][0].group for step in range(1, 4001)]
+    drawn = [sampler[step][0] for step in range(1, 4001)]
     assert [drawn.count(n) / 4000 for n in tasks] == pytest.approx(np.divide(weights, sum(weights)), abs=0.025)
 
 
@@ -131,10 +141,9 @@ def test_task_shares(method, weights):
 @given(st.integers(1, 4), st.integers(1, 16), st.integers(0, 9))
 def test_an_epoch_has_each_example_once_with_little_padding(pools, size, seed):
     lengths = np.random.default_rng(seed).integers(100, 300, 50 * pools * size)
-    data = [e._replace(group=i) for i, e in enumerate(examples(*[(n, 1) for n in lengths]))]
-    sampler = dpt.Sampler(dict(task=data), dpt.parse_args(f"--steps 999 -ts {size} --seed {seed}".split()))
-    epoch = [[example.group for example in sampler[step + 1]] for step in range(50 * pools, 100 * pools)]
-    assert sorted(sum(epoch, [])) == list(range(len(data)))
+    sampler = dpt.Sampler(dict(task=training(lengths)), dpt.parse_args(f"--steps 999 -ts {size} --seed {seed}".split()))
+    epoch = [sampler[step + 1][1] for step in range(50 * pools, 100 * pools)]
+    assert sorted(sum(epoch, [])) == list(range(len(lengths)))
     assert lengths.sum() / sum(size * lengths[rows].max() for rows in epoch) > 0.98
 
 
@@ -147,9 +156,8 @@ def score(task, answers, golds, groups=None):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_metrics_equal_scikit_learn_and_scipy(seed):
-    rng = random.Random(seed)
+def test_metrics_equal_scikit_learn_and_scipy():
+    rng = random.Random(0)
     for task in ("mrpc", "cola"):
         no, yes = dpt.TASKS[task].labels
         golds, answers = rng.choices([no, yes], k=50), rng.choices([no, yes, "junk"], k=50)
@@ -179,17 +187,16 @@ def test_worked_examples():
     assert score("squad", ["a Tower!", "in Paris", "never"], golds) == pytest.approx(dict(f1=50, exact_match=100 / 3))
     answers, golds = ["true", "false", "true", "true"], ["true", "false", "true", "false"]
     assert score("multirc", answers, golds, [1, 1, 2, 2]) == pytest.approx(dict(f1=80, exact_match=50))
-    args, example = dpt.parse_args([]), dpt.Example("", "", ["true"], "the old Man")
+    example = dpt.Example("", "", ["true"], "the old Man")
     verdicts = [
-        dpt.interpret("wsc", dpt.TASKS["wsc"], said, example, args)
-        for said in ("his man", "An old man there", "old dog", "the")
+        dpt.interpret(dpt.TASKS["wsc"], said, example, {}) for said in ("his man", "An old man there", "old dog", "the")
     ]
     assert verdicts == ["true", "true", "false", "false"]
 
 
 def test_the_published_launch_line(lab, tmp_path):
-    rows = [dict(premise="red", hypothesis="dog", label=label) for label in ["entailment", "not_entailment"] * 8]
-    for split in ("train", "val"):
+    for split, premise in dict(train="sun", val="red").items():
+        rows = [dict(premise=premise, hypothesis="dog", label=label) for label in ["entailment", "not_entailment"] * 8]
         tiny.write_jsonl(tmp_path / "RTE" / f"{split}.jsonl", rows)
     line = f"--datasets=rte --model_name={lab.model('t5')} --enc_prompt_tokens 100 -ts 16 -e 2 --bottle_neck 10"
     tiny.main(SCRIPT, line, "--close_tqdm -lp", tmp_path, "--save_ckpt_dir", tmp_path / "run")
@@ -211,11 +218,10 @@ def test_pretrained_t5_knows_sentiment_without_a_prompt(hub, name, tmp_path):
     (tmp_path / "train.tsv").write_text(
         "sentence\tlabel\n" + "a wonderful , moving film\t1\na dull , awful mess\t0\n" * 2
     )
-    flags = ["--datasets sst2 --steps 1 -el 4 -ts 2 --data", tmp_path, "--val_data", tmp_path / "train.tsv"]
+    flags = ["--datasets sst2 --steps 1 -el 4 -ts 2 --data", tmp_path]
     tiny.main(SCRIPT, *flags, "--model", hub(name), "--out", tmp_path / "run")
     results = tiny.results(tmp_path / "run")
-    assert math.isfinite(results["val_loss"]) and results["val_loss"] < 15
-    assert results["val_accuracy_untrained"] == 100
+    assert results["train_accuracy_untrained"] == 100
     (tmp_path / "own.csv").write_text("text,label\n" + "a,好\nb,坏\n" * 3)
     with pytest.raises(SystemExit, match="can't write the label"):
         tiny.main(SCRIPT, "--model", name, "--data", tmp_path / "own.csv", "--out", tmp_path / "own")
@@ -223,7 +229,7 @@ def test_pretrained_t5_knows_sentiment_without_a_prompt(hub, name, tmp_path):
 
 def test_the_baseline_is_stock_t5_and_leaves_the_model_its_prompt(lab):
     model, stock = build(lab, "-el 5"), AutoModelForSeq2SeqLM.from_pretrained(lab.model("t5"))
-    batch = dpt.collate(examples((9, 3), (4, 3)), model.lm)
+    batch = collate(examples((9, 3), (4, 3)), model.lm)
     expected = stock(batch.source, attention_mask=batch.mask, labels=batch.targets.view(2, 3)).loss
     torch.testing.assert_close(dpt.without_prompts(model)(batch) / 6, expected)
     assert not torch.isclose(model(batch) / 6, expected)

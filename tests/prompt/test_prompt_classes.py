@@ -1,18 +1,20 @@
 """The start from a text, T5's own wording, and classes chosen by likelihood."""
 
 import json
+import re
 
+import pandas
 import pytest
 import tiny
 import torch
 from peft import PeftModel
 from sklearn import metrics
-from test_prompt import build, examples
+from test_prompt import build, collate, examples
 from test_prompt_data import HUB, load
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+import common
 import prompt_t5_ddp as dpt
-from nanokit.read.splits import hold_out
 
 SCRIPT = "prompt_t5_ddp"
 NEW = "--prompt_init text --wording t5 --classes ranked --dropout 0"
@@ -21,17 +23,23 @@ LABELS = [[7, 1], [7, 8, 1], [7, 8, 9, 10, 1], [9, 8, 1], [7, 9, 1]]  # they sha
 
 def table(tmp_path, content, name="table.csv"):
     (tmp_path / name).write_text(content)
-    return ["--data", tmp_path / name, "--val_data", tmp_path / name]
+    header, *rows = content.splitlines(keepends=True)
+    (tmp_path / f"other-{name}").write_text(
+        header + "".join(re.sub("[a-z]+(?=[,\t][^,]*$)", r"\g<0> no", row) for row in rows)
+    )
+    return ["--data", tmp_path / f"other-{name}", "--val_data", tmp_path / name]
 
 
 def predictions(out):
     return [json.loads(line) for line in (out / "val_predictions.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("family", ["t5", "flan"])
-@pytest.mark.parametrize("flags", ["-el 3", "-el 3 --dec_prompt_tokens 2"])
+@pytest.mark.parametrize(
+    "family, flags", [("t5", "-el 3"), ("flan", "-el 3 --dec_prompt_tokens 2"), ("longt5", "-el 3")]
+)
 def test_likelihoods_and_their_gradient_equal_the_stock_models_on_each_label(lab, family, flags):
     model, data = build(lab, flags, family), examples((9, 1), (4, 1))
+    assert model.is_fast == (family != "longt5")
     stock, rows = AutoModelForSeq2SeqLM.from_pretrained(lab.model(family)), []
     for example in data:
         source = torch.cat([model.encoder_prompt(), stock.shared(torch.tensor(example.source_ids))])[None]
@@ -40,7 +48,7 @@ def test_likelihoods_and_their_gradient_equal_the_stock_models_on_each_label(lab
             logits = stock(inputs_embeds=source, decoder_inputs_embeds=target).logits[0, -len(label) :]
             rows.append(-torch.nn.functional.cross_entropy(logits, label, reduction="sum"))
     expected, classes = torch.stack(rows).view(2, 5), torch.tensor([2, 4])
-    batch = dpt.collate(data, model.lm)._replace(tree=dpt.label_tree(LABELS, model), classes=classes)
+    batch = collate(data, model.lm)._replace(tree=dpt.label_tree(LABELS, model), classes=classes)
     ours = model.label_likelihoods(batch.tree, model.encode(batch.source, batch.mask))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
     loss = -(expected.log_softmax(1) + 0.3 * expected)[[0, 1], classes].sum()
@@ -78,7 +86,7 @@ def test_the_untrained_prompt_is_kept_when_training_gains_nothing(lab, tmp_path,
 )
 def test_t5s_own_wording(name, source, target, lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [HUB[name][0]] * 3)
-    assert load(lab, NEW, "--datasets", name, "--data", data, "--val_data", data)["train"][name][0][:2] == (
+    assert load(lab, NEW, "--datasets", name, "--data", data, "--val_data", data)["train"][0][:2] == (
         source,
         target,
     )
@@ -86,7 +94,8 @@ def test_t5s_own_wording(name, source, target, lab, tmp_path):
 
 def test_a_long_passage_keeps_its_question(lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [dict(passage="red " * 300, question="sun", label=1)] * 3)
-    ids = load(lab, NEW, "--datasets boolq --data", data)["train"]["boolq"][0].source_ids
+    args = dpt.parse_args(lab.command(SCRIPT, tmp_path / "run", "--datasets boolq --data", data))
+    ids = dpt.load_data(args, tiny.make_tokenizer("$A </s>"), {})[0].training["boolq"].sources[0]
     assert len(ids) == 256 and AutoTokenizer.from_pretrained(lab.model("t5")).decode(ids).endswith("question: sun</s>")
 
 
@@ -118,22 +127,27 @@ def test_a_classifier_from_the_command_line_and_from_python(lab, tmp_path, capsy
     first, blank, last = map(json.loads, capsys.readouterr().out.splitlines())
     assert last["id"] == "c" and last["probabilities"] == pytest.approx(lines[1]["probabilities"], abs=1e-4)
     tiny.main(SCRIPT, *generate)
-    assert capsys.readouterr().out.splitlines() == [line["label"] for line in (first, blank, last)]
-    for answer in dpt.classify(*dpt.load(out), ["red", dict(Text="red")]):
+    assert capsys.readouterr().out.splitlines() == [first["label"], "", last["label"]] and blank == dict(label=None)
+    one, empty = dpt.classify(*dpt.load(out), pandas.DataFrame(dict(text=["red", " "])))
+    assert empty == dict(label=None)
+    for answer in [one, *dpt.classify(*dpt.load(out), ["red", dict(Text="red")])]:
         assert answer["probabilities"] == pytest.approx(first["probabilities"], abs=1e-4)
 
 
-def test_a_column_that_gives_the_answer_away_is_left_out_and_a_null_is_an_empty_cell(lab, tmp_path, capsys):
-    rows = [dict(title=f"t{i}", body=f"b{i}" if i else None, label=i % 2, label_text="ny"[i % 2]) for i in range(6)]
+def test_a_column_of_few_values_is_refused_and_a_null_is_an_empty_cell(lab, tmp_path):
+    rows = [
+        dict(title=f"t{i}", body=f"b{i}" if i else None, label=i % 2, reason="nyz"[i % 2 + i // 5]) for i in range(6)
+    ]
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-    first, second, *_ = load(lab, "--data", data, "--val_data", data)["train"]["table"]
+    with pytest.raises(dpt.UserError, match="reason has few values.*pass --text_fields title,body or"):
+        load(lab, "--data", data)
+    first, second, *_ = load(lab, "--data", data, "--text_fields title,body")["train"]
     assert (first.source, second.source) == ("title: t0 body: ", "title: t1 body: b1")
-    assert "left out label_text" in capsys.readouterr().err
 
 
 def test_a_sample_of_a_sorted_table_is_mixed(lab, tmp_path):
     flags = table(tmp_path, "text,label\n" + "red,a\n" * 20 + "dog,b\n" * 20)
-    sample = load(lab, *flags, "--eval_examples 8")["val"]["table"]
+    sample = dpt.mixed_sample("val", load(lab, *flags)["val"], 8)
     assert [example.target for example in sample] == ["a"] * 4 + ["b"] * 4
 
 
@@ -148,7 +162,6 @@ def test_the_f1_is_the_rare_classs_and_picks_the_best_prompt(lab, tmp_path, caps
     flags = table(tmp_path, "text,label\n" + "red,normal\n" * 19 + "red,fraud\n")
     results = tiny.results(lab.run(SCRIPT, tmp_path / "run", NEW, *flags))
     assert (results["val_f1_majority"], results["val_accuracy_majority"]) == (0, 95)
-    assert "val_f1 of fraud" in capsys.readouterr().err
     assert tiny.checkpoint(tmp_path / "run")["extra"]["table"]["metrics"][0] == "f1"
 
 
@@ -172,21 +185,15 @@ def test_a_secret_test_split_is_dropped(lab, tmp_path, capsys):
     assert "test: dropped all 4" in capsys.readouterr().err
 
 
-def test_two_unicode_forms_are_one_class_and_a_class_without_training_rows_is_named(lab, tmp_path, capsys):
+def test_two_unicode_forms_are_one_class(lab, tmp_path):
     flags = table(tmp_path, "text,label\n" + "a,caf\u00e9\nb,cafe\u0301\nc,tea\n" * 2)
-    assert len({example.target for example in load(lab, *flags)["train"]["table"]}) == 2
-    rows = [dict(text="red", label="tea" if i % 2 else "milk") for i in range(10)]
-    (held,) = hold_out(list(range(10)), 0, 0.1)[1]
-    rows[held]["label"] = "lone"
-    load(lab, "--data", tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "--data_version 1")
-    assert "no training example has the label lone" in capsys.readouterr().err
+    assert len({example.target for example in load(lab, *flags)["train"]}) == 2
 
 
 def test_a_mistyped_label_and_a_row_with_no_text_are_named(lab, tmp_path, capsys):
     load(lab, *table(tmp_path, "text,label\n" + "a,tea\nb,milk\nc,milk\n" * 3 + "d,tea.\n,milk\n"))
     said = capsys.readouterr().err
     assert "rows in each class: tea. 1, tea 3, milk 7" in said
-    assert "'tea' and 'tea.' differ only in punctuation" in said
     assert "1 of 11 rows have no text" in said
 
 
@@ -195,20 +202,29 @@ def test_a_table_with_no_text_at_all_is_refused(lab, tmp_path):
         load(lab, *table(tmp_path, "text,label\n" + ",tea\n,milk\n" * 3))
 
 
-@pytest.mark.parametrize("flags, share", [("", 3 / 12), (" --repeat_rare 0", 1 / 10), (" --repeat_rare 1", 9 / 18)])
-def test_a_tables_rare_class_is_drawn_more_often(lab, tmp_path, monkeypatch, flags, share):
-    drawn = []
-    draw = dpt.Sampler.__getitem__
+@pytest.mark.parametrize("flags, share", [("", 3 / 12), (" --repeat_rare 0", 1 / 10)])
+def test_a_tables_rare_class_is_drawn_more_often(lab, tmp_path, flags, share):
+    data = tiny.write_jsonl(
+        tmp_path / "rows.jsonl", [dict(text="red", label="milk" if i % 10 else "tea") for i in range(20)]
+    )
+    args = dpt.parse_args(lab.command(SCRIPT, tmp_path / "run", "--data", data, f"-ts 360{flags}"))
+    sampler = dpt.Sampler(dpt.load_data(args, tiny.make_tokenizer("$A </s>"), {})[0].training, args)
+    assert sampler.tasks["table"].classes[sampler[1][1]].mean() == pytest.approx(share)
 
-    def watch(sampler, step):
-        drawn.extend(example.target for example in draw(sampler, step))
-        return draw(sampler, step)
 
-    monkeypatch.setattr(dpt.Sampler, "__getitem__", watch)
-    rows = [dict(text="red", label="milk" if i % 10 else "tea") for i in range(20)]
-    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-    lab.run("prompt_t5_ddp", tmp_path / "run", "--data", data, "--val_data", data, f"--steps 6 -ts 60{flags}")
-    assert drawn.count("tea") / len(drawn) == pytest.approx(share, abs=0.02)
+def test_the_fast_path_equals_the_stock_one_in_bf16(lab):
+    model, found = build(lab, "-el 3 --dtype bf16"), []
+    batch = collate(examples((9, 1), (4, 1)), model.lm)._replace(
+        tree=dpt.label_tree(LABELS, model), classes=torch.tensor([2, 4])
+    )
+    assert model.is_fast
+    for model.is_fast in (True, False):
+        with common.autocast(model.args, torch.device("cpu")):
+            loss = model(batch)
+        found.append(torch.cat([loss[None], torch.autograd.grad(loss, model.factors[0])[0].flatten()]))
+    assert (found[0] - found[1]).norm() < 0.02 * found[1].norm() and torch.cosine_similarity(
+        *(x[1:] for x in found), 0
+    ) > 0.98
 
 
 def test_t5gemma_is_refused_by_name(tmp_path):

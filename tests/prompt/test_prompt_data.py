@@ -85,15 +85,24 @@ DOWNLOADS = [  # the same rows as the benchmarks ship them
 
 
 def load(lab, *flags):
-    args, extra = dpt.parse_args(tiny.split(["--wording plain --model", lab.model("t5"), *flags])), {}
-    return dpt.load_data(args, dpt.common.pretrained_tokenizer(args.model, args), extra)
+    """The examples of a command's only task, by split."""
+    args = dpt.parse_args(tiny.split(["--wording plain --model", lab.model("t5"), *flags]))
+    ((name, task),) = dpt.find_tasks(args, {}).items()
+    sources = dpt.find_sources(name, args)
+    return {split: dpt.read_examples(name, task, split, source, args) for split, source in sources.items()}
 
 
-@pytest.mark.parametrize("name", dpt.TASKS)
-def test_hub_schemas_on_local_parquet(name, lab, tmp_path, monkeypatch):
+def test_every_tasks_hub_schema_on_local_parquet(lab, tmp_path, monkeypatch):
+    for name in dpt.TASKS:
+        (tmp_path / name).mkdir()
+        check_hub_schema(name, lab, tmp_path / name, monkeypatch)
+
+
+def check_hub_schema(name, lab, tmp_path, monkeypatch):
     import datasets
 
     row, source, target = HUB[name]
+    row = row | {"qid" if "subset" in row else "id": "q7"}
     secret = row | {key: value for key, value in dict(label=-1, answers=[], subset="DROP").items() if key in row}
     files = dict(train=[row] * 3 + [secret] * ("subset" in row), validation=[row] * 2, test=[secret])
     if name in ("squad", "yelp", "winogrande", "scitail"):
@@ -110,8 +119,8 @@ def test_hub_schemas_on_local_parquet(name, lab, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *id: {dpt.TASKS[name].hub: hub}[":".join(id)])
     for flags in ([], ["--data", tmp_path]):
         data = load(lab, "--datasets", name, *flags)
-        assert [example[:2] for example in data["train"][name]] == [(f"{name} {source}", target)] * 3
-        assert len(data["val"][name]) == 2 and not data["test"]
+        assert [example[:2] for example in data["train"]] == [(f"{name} {source}", target)] * 3
+        assert [example.id for example in data["val"]] == [row.get("idx", "q7")] * 2 and not data.get("test")
 
 
 @pytest.mark.parametrize("name, file, content", DOWNLOADS)
@@ -120,21 +129,22 @@ def test_the_benchmarks_own_downloads(name, file, content, lab, tmp_path):
         path.parent.mkdir(exist_ok=True)
         path.write_text(content if isinstance(content, str) else json.dumps(content))
     data = load(lab, "--datasets", name, "--data", tmp_path)
-    assert [e[:2] for e in data["train"][name] + data["val"][name]] == [(f"{name} {HUB[name][1]}", HUB[name][2])] * 2
+    assert [e[:2] for e in data["train"] + data["val"]] == [(f"{name} {HUB[name][1]}", HUB[name][2])] * 2
 
 
 def test_several_tasks_and_their_options(lab, tmp_path, capsys):
     for split in ("train", "val"):
-        tiny.write_jsonl(tmp_path / "CB" / f"{split}.jsonl", [HUB["cb"][0] | dict(label=i % 3) for i in range(6)])
+        tiny.write_jsonl(
+            tmp_path / "CB" / f"{split}.jsonl", [HUB["cb"][0] | dict(label=i % 3, hypothesis=split) for i in range(6)]
+        )
         tiny.write_jsonl(
             tmp_path / "WSC" / f"{split}.jsonl",
-            [HUB["wsc"][0] | dict(label=i % 2, span1_text=str(i)) for i in range(4)],
+            [HUB["wsc"][0] | dict(label=i % 2, span1_text=str(i), text=f"{split} left. Call her.") for i in range(4)],
         )
     flags = ["--datasets cb,wsc --data", tmp_path]
-    data = load(lab, *flags, "--targets digits -vb --add_task_prefix False")
+    data = load(lab, *flags, "--datasets cb --targets digits -vb --add_task_prefix False")
     legend = "labels: 0 is entailment, 1 is contradiction, 2 is neutral."
-    assert data["train"]["cb"][1][:2] == (f"{legend} premise: a hypothesis: b", "1")
-    assert (len(data["train"]["wsc"]), len(data["val"]["wsc"])) == (2, 4)
+    assert data["train"][1][:2] == (f"{legend} premise: a hypothesis: train", "1")
     results = tiny.results(lab.run(SCRIPT, tmp_path / "run", *flags, "--hold_out_test --steps 12"))
     assert {
         "val_cb_accuracy",
@@ -142,7 +152,8 @@ def test_several_tasks_and_their_options(lab, tmp_path, capsys):
         "test_wsc_accuracy",
         "test_wsc_accuracy_untrained",
     } <= results.keys()
-    assert "cb test: kept 3" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "cb test: kept 3" in log and "wsc train: kept 2," in log
     tiny.main(SCRIPT, "--datasets cb --out", tmp_path / "run", "--generate", tmp_path / "CB" / "val.jsonl")
     assert capsys.readouterr().out.count("\n") == 6
 
@@ -168,14 +179,17 @@ def test_several_tasks_and_their_options(lab, tmp_path, capsys):
 def test_a_users_table(content, flags, expected, lab, tmp_path):
     (tmp_path / "table.csv").write_text(content)
     data = load(lab, "--data", tmp_path / "table.csv", "--val_data", tmp_path / "table.csv", *flags)
-    examples = data["train"]["table"]
+    examples = data["train"]
     assert len(examples) == 4 and examples[0][:2] == expected
     assert len({example.target for example in examples}) == (4 if "question" in content else 2)
 
 
 def test_a_labelled_test_split_and_an_unknown_label(lab, tmp_path):
     for split in ("train", "valid", "test"):
-        (tmp_path / f"{split}.csv").write_text("text,label\n" + "red,yes\ndog,no\nsun,yes\nmap,yes\n")
+        rows = "red,yes\ndog,no\nsun,yes\nmap,yes\n"
+        (tmp_path / f"{split}.csv").write_text(
+            "text,label\n" + (rows.replace(",", " a,") if split == "train" else rows)
+        )
     results = tiny.results(lab.run(SCRIPT, tmp_path / "run", "--data", tmp_path))
     assert results["test_accuracy_majority"] == 75 and results["test_loss"] == results["val_loss"]
     (tmp_path / "valid.csv").write_text("text,label\nred,yes\ndog,maybe\n")

@@ -1,11 +1,9 @@
 """A few examples, free text, many labels, and tables that are not what they seem."""
 
-from collections import Counter
-
 import pytest
 import tiny
 import torch
-from test_prompt import SCRIPT, build, examples
+from test_prompt import SCRIPT, build, collate, examples
 
 import prompt_t5_ddp as dpt
 
@@ -20,20 +18,18 @@ def loaded(lab, tmp_path, labels):
     return dpt.load_data(args, tiny.make_tokenizer("$A </s>"), {})
 
 
-def test_a_hold_out_has_each_classs_share(lab, tmp_path):
-    data = loaded(lab, tmp_path, ["red"] * 200 + ["dog"] * 30 + ["sun"] * 10 + ["map"])
-    assert Counter(example.golds[0] for example in data["val"]["table"]) == dict(red=20, dog=3, sun=1)
-
-
 def test_with_few_rows_all_are_trained_on_and_the_last_weights_are_kept(lab, tmp_path, capsys):
     flags = ["--model", lab.model("t5"), "--data", table(tmp_path, ["red", "dog"] * 8), "--out", tmp_path / "run"]
     tiny.main(SCRIPT, *flags, "--lr 0 --batch_size 2")  # no validation is better than the first
-    log = capsys.readouterr().err
-    assert "train: kept 16," in log and "there is no score to trust" in log
+    assert "train: kept 16," in capsys.readouterr().err
     assert tiny.checkpoint(tmp_path / "run", "best.pt")["step"] == dpt.FEW_ROWS_STEPS
-    assert tiny.results(tmp_path / "run")["val_is_train"]
+    written = [(tmp_path / "run" / name).read_text() for name in ("results.json", "metrics.jsonl", "export/README.md")]
+    assert all("train_accuracy" in text and "val_" not in text for text in written)
     tiny.main(SCRIPT, "--eval_only --out", tmp_path / "run", "--val_data", table(tmp_path / "other", ["red"] * 3))
-    assert "val_is_train" not in tiny.results(tmp_path / "run")
+    assert "val_accuracy" in tiny.results(tmp_path / "run")
+    with tiny.stopping_at(30):
+        tiny.main(SCRIPT, *flags, "--restart")
+    assert tiny.checkpoint(tmp_path / "run", "best.pt")["step"] == 30
 
 
 def test_free_text_is_chosen_by_f1_and_may_be_longer_than_any_target(lab, tmp_path, capsys, monkeypatch):
@@ -69,7 +65,7 @@ def test_scores_and_mixes_of_labels_are_named(labels, message, lab, tmp_path, ca
 def test_ranking_many_labels_keeps_few_logits(lab):
     model = build(lab, "-el 2")
     tree = dpt.label_tree([[5 + k, 5 + k % 7, 1] for k in range(100)], model)
-    batch, kept = dpt.collate(examples(*[(5, 2)] * 8), model.lm), []
+    batch, kept = collate(examples(*[(5, 2)] * 8), model.lm), []
     encoded = model.encode(batch.source, batch.mask)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
         ours = model.label_likelihoods(tree, encoded)

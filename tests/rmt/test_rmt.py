@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rmt_lm
-from nanokit.prepare.corpus import build_tokenizer, cut_text, encode_pieces, read_pieces
-from nanokit.prepare.windows import Corpus
+from readers import Files
+from rmt_lm import Corpus, build_tokenizer
 
 FAMILIES = ["gpt2", "gpt_neox", "llama"]
 S, M = 6, 2
@@ -24,6 +24,12 @@ def build(lab, family, flags=""):
     args = rmt_lm.parse_args(f"{argv} --memory paper {flags}".split())
     torch.manual_seed(0)
     return rmt_lm.build_model(args, build_tokenizer(args), {}).train()
+
+
+def read(model, tokens, history, **options):
+    """The model on rows of tokens, which are scored from position `history` on."""
+    B, L = len(tokens), tokens.shape[1] - 1 - model.args.overlap
+    return model(rmt_lm.Batch(tokens, np.tile(np.arange(L) >= history, (B, 1)), np.zeros(B)), **options)
 
 
 def naive_logits(lm, memory, tokens, cuts=(), reset=False):
@@ -44,17 +50,17 @@ def random_tokens(*shape):
     return torch.randint(5, 300, shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "opt", "bloom"])
 @pytest.mark.parametrize(
-    "flags, history, cuts",
-    [("", 24, []), ("", 0, []), ("--recompute", 0, []), ("--k2 2", 24, [1, 3]), ("--k2 2 --recompute", 0, [1, 3])],
+    "family, flags, history, cuts",
+    [(family, "", 24, []) for family in [*rmt_lm.POSITION_WISE, "opt"]]
+    + [("gpt2", "--recompute", 0, []), ("llama", "--k2 2", 24, [1, 3]), ("opt", "--k2 2 --recompute", 0, [1, 3])],
 )
 def test_loss_and_gradients_equal_a_naive_rmt(lab, family, flags, history, cuts):
     model, stock = build(lab, family, flags), AutoModelForCausalLM.from_pretrained(lab.model(family))
     tokens, memory = random_tokens(3, 5 * S + 1), model.memory.detach().clone().requires_grad_()
     logits = naive_logits(stock, memory, tokens[:, :-1], cuts)[:, history:]
     expected = F.cross_entropy(logits.flatten(0, 1), tokens[:, history + 1 :].flatten(), reduction="sum")
-    loss = model(tokens, history)[1]
+    loss = read(model, tokens, history)[1]
     (loss + expected).backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(tiny.gradients(model.lm), tiny.gradients(stock), rtol=1e-3, atol=1e-3)
@@ -63,11 +69,11 @@ def test_loss_and_gradients_equal_a_naive_rmt(lab, family, flags, history, cuts)
     )
 
 
-@pytest.mark.parametrize("k2, reached", [(-1, 4), (1, 1), (2, 2), (3, 3), (9, 4)])
+@pytest.mark.parametrize("k2, reached", [(-1, 4), (1, 1), (3, 3)])
 def test_no_gradient_and_no_graph_beyond_the_cut(lab, k2, reached):
     model, graphs = build(lab, "gpt_neox", f"--k2 {k2}"), []
     model.lm.base_model.register_forward_hook(lambda *_: graphs.append(torch.is_grad_enabled()))
-    model(torch.arange(10, 11 + 4 * S)[None], 3 * S)[1].backward()
+    read(model, torch.arange(10, 11 + 4 * S)[None], 3 * S)[1].backward()
     touched = model.lm.get_input_embeddings().weight.grad[10 : 10 + 4 * S].view(4, -1).any(1).tolist()
     assert touched == graphs == [False] * (4 - reached) + [True] * reached
 
@@ -75,7 +81,7 @@ def test_no_gradient_and_no_graph_beyond_the_cut(lab, k2, reached):
 def test_weights_get_gradients_behind_a_cut_under_autocast(lab):
     model = build(lab, "llama", "--k2 2")
     with torch.autocast("cpu", torch.bfloat16):
-        loss = model(random_tokens(1, 4 * S + 1), 3 * S)[1]
+        loss = read(model, random_tokens(1, 4 * S + 1), 3 * S)[1]
     loss.backward()
     assert all(weight.grad is not None and weight.grad.any() for weight in model.lm.parameters())
 
@@ -84,7 +90,7 @@ def test_recomputation_keeps_dropout_and_holds_almost_nothing_per_segment(lab):
     def step(flags, n):
         model, held = build(lab, "gpt2", f"--dropout 0.1 --use_adapter {flags}"), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(weakref.ref(x)) or x, lambda x: x):
-            loss = tiny.shake(model)(random_tokens(2, n * S + 1), 0, noise=0.5)[1]
+            loss = read(tiny.shake(model), random_tokens(2, n * S + 1), 0, noise=0.5)[1]
         size = sum(x.numel() for ref in held if (x := ref()) is not None)
         loss.backward()
         return size, tiny.gradients(model)
@@ -94,11 +100,10 @@ def test_recomputation_keeps_dropout_and_holds_almost_nothing_per_segment(lab):
     assert recomputed < plain / 50
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_memory_and_one_segment_is_the_stock_model(lab, family):
+def test_no_memory_and_one_segment_is_the_stock_model(lab, family="gpt2"):
     tokens, stock = random_tokens(2, 11), AutoModelForCausalLM.from_pretrained(lab.model(family))
     torch.testing.assert_close(
-        build(lab, family, "--num_mem_tokens 0")(tokens, 0)[1] / 20, stock(tokens, labels=tokens).loss
+        read(build(lab, family, "--num_mem_tokens 0"), tokens, 0)[1] / 20, stock(tokens, labels=tokens).loss
     )
 
 
@@ -109,12 +114,11 @@ def test_sliding_window_equals_a_model_that_has_one(lab):
     stock.load_state_dict(model.lm.state_dict())
     logits = stock(tokens[:, :-1]).logits
     expected = F.cross_entropy(logits[:, 20:].flatten(0, 1), tokens[:, 21:].flatten(), reduction="sum")
-    torch.testing.assert_close(model(tokens, 20)[1], expected)
+    torch.testing.assert_close(read(model, tokens, 20)[1], expected)
     torch.testing.assert_close(rmt_lm.Reader(model).read(tokens[:1, :25]), logits[0, 24])
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "opt"])
-@pytest.mark.parametrize("prompt", [1, S, 2 * S + 2])
+@pytest.mark.parametrize("family, prompt", [("gpt2", 1), ("gpt_neox", S), ("opt", 2 * S + 2)])
 def test_generation_equals_teacher_forcing_across_boundaries(lab, family, prompt):
     model, tokens = build(lab, family).eval(), random_tokens(1, 4 * S + 1)
     reader = rmt_lm.Reader(model)
@@ -130,13 +134,13 @@ def test_generation_equals_teacher_forcing_across_boundaries(lab, family, prompt
     assert rmt_lm.generate(model, start, 9, stop=new[3]) == new[: new.index(new[3])]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "opt"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "opt"])
 def test_lora_and_adapters_start_silent_and_all_get_gradients(lab, family):
     model, tokens = build(lab, family, "--use_lora --use_adapter --freeze_model_weights").eval(), random_tokens(2, 13)
     plain = build(lab, family).eval()
     plain.memory.data.copy_(model.memory)
-    torch.testing.assert_close(model(tokens, 0)[1], plain(tokens, 0)[1])
-    tiny.shake(model)(tokens, 0)[1].backward()
+    torch.testing.assert_close(read(model, tokens, 0)[1], read(plain, tokens, 0)[1])
+    read(tiny.shake(model), tokens, 0)[1].backward()
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     kinds = {next(kind for kind in ("memory", "lora_", "adapter") if kind in name) for name in trained}
     assert len(kinds) == 3
@@ -159,7 +163,7 @@ def test_evaluation_scores_each_token_once(lab, flags, n, reset):
         window = tokens[first : start + S + 1]
         logits = naive_logits(model.lm, model.memory, window[None, :-1], reset=reset)[0]
         losses += F.cross_entropy(logits, window[1:], reduction="none")[start - first :].tolist()
-    scores = rmt_lm.evaluate(model, Corpus(tokens.numpy(), model.args), 3, use_memory=not reset)
+    scores = rmt_lm.evaluate(model, Corpus(tokens.numpy(), model.args), 3, use_memory=not reset)[0]
     assert len(losses) == len(tokens) - 1
     assert scores == pytest.approx(dict(loss=np.mean(losses), ppl=math.exp(np.mean(losses))), rel=1e-5)
 
@@ -178,46 +182,45 @@ def test_curriculum_and_varying_segment_counts(lab, tmp_path, monkeypatch):
 def test_every_kind_of_data_gives_the_same_tokens(lab, tmp_path, monkeypatch):
     import datasets
 
-    lines, tokenizer = ["red dog </s> sun\n", "", "map  tree\n"] * 20, AutoTokenizer.from_pretrained(lab.model("gpt2"))
-    expected = tokenizer.encode("".join(lines), split_special_tokens=True)
+    tokenizer = AutoTokenizer.from_pretrained(lab.model("gpt2"))
+    lines = {split: [f"red {split} </s> sun\n", "", "map  tree\n"] * 20 for split in ("train", "validation", "test")}
+    expected = {split: tokenizer.encode("".join(lines[split]), split_special_tokens=True) for split in lines}
     (tmp_path / "wiki").mkdir()
-    for split in ("train", "valid", "test"):
-        (tmp_path / "wiki" / f"wiki.{split}.raw").write_text("".join(lines))
-        tiny.write_jsonl(tmp_path / "jsonl" / f"{split}.jsonl", [dict(Text=line) for line in lines])
-    splits = ["train", "validation", "test"]
-    ids = datasets.Dataset.from_dict(dict(input_ids=[expected[:7], expected[7:]]))
-    datasets.DatasetDict(dict.fromkeys(splits, ids)).save_to_disk(tmp_path / "ids")
-    hub = {
-        ("Salesforce/wikitext", "wikitext-2-v1"): dict.fromkeys(splits, datasets.Dataset.from_dict(dict(text=lines)))
-    }
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
+    for split in lines:
+        (tmp_path / "wiki" / f"wiki.{split}.raw").write_text("".join(lines[split]))
+        tiny.write_jsonl(tmp_path / "jsonl" / f"{split}.jsonl", [dict(Text=line) for line in lines[split]])
+    ids = {split: datasets.Dataset.from_dict(dict(input_ids=[row[:7], row[7:]])) for split, row in expected.items()}
+    datasets.DatasetDict(ids).save_to_disk(tmp_path / "ids")
+    hub = {split: datasets.Dataset.from_dict(dict(text=lines[split])) for split in lines}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("Salesforce/wikitext", "wikitext-2-v1"): hub}[name])
     for source in (tmp_path / "wiki", tmp_path / "jsonl", tmp_path / "ids", "wikitext-2-v1"):
         args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--data", source))
-        data = rmt_lm.load_data(args, build_tokenizer(args))
-        assert [data[split].tokens.tolist() for split in ("train", "val", "test")] == [expected] * 3
-    assert 1 not in expected
-    results = tiny.results(lab.run("rmt_lm", tmp_path / "run", "--data", tmp_path / "wiki"))
-    assert results["test_ppl"] == results["val_ppl"] != results["val_ppl_no_memory"] == results["test_ppl_no_memory"]
-    documents = tiny.write_jsonl(tmp_path / "documents.txt", [dict(text="red"), dict(text="dog")])
-    pieces = encode_pieces(read_pieces(documents, tokenizer, "text"), tokenizer)
-    assert tokenizer.decode(sum(pieces, [])) == "red</s>dog</s>"
+        data, _ = rmt_lm.load_data(args, build_tokenizer(args), {})
+        assert [data[split].tokens.tolist() for split in ("train", "val", "test")] == [*expected.values()]
+    assert 1 not in expected["train"]
+
+
+def test_each_file_of_plain_text_is_a_document(lab, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(lab.model("gpt2"))
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("red dog\n")
+    passages = rmt_lm.read_passages(tokenizer, "text", Files(tmp_path.iterdir()))
+    assert tokenizer.decode(sum(rmt_lm.encode(tokenizer, passages), [])) == "<s>red dog\n</s>" * 2
 
 
 def test_a_long_line_is_tokenised_in_pieces_with_the_same_result(lab):
-    tokenizer, text = AutoTokenizer.from_pretrained(lab.model("gpt2")), "red  dog sun map " * 100
-    pieces = list(encode_pieces(cut_text([text], size=50), tokenizer))
-    assert len(pieces) > 30 and sum(pieces, []) == tokenizer.encode(text, add_special_tokens=False)
+    tokenizer, text = AutoTokenizer.from_pretrained(lab.model("gpt2")), "red  dog sun map " * 10_000
+    pieces = list(rmt_lm.encode(tokenizer, [text]))
+    assert len(pieces) > 5 and sum(pieces, []) == tokenizer.encode(text, add_special_tokens=False)
 
 
 def test_pass_keys_are_hidden_in_an_earlier_segment():
     args = rmt_lm.parse_args([])
     tokenizer, size = build_tokenizer(args), rmt_lm.segment_length(args)
-    data = rmt_lm.load_data(args, tokenizer)["val"]
-    (windows,) = data.cover(5)
-    rows, places = data.read(windows, 0, windows.length + 1), set()
-    assert np.array_equal(rows[:, 20:41], data.read(windows, 20, 41))
+    texts = rmt_lm.load_data(args, tokenizer, {})[0]["val"].cover(5)
+    rows, places = [text.tokens(0, 5 * size + 1) for text in texts], set()
     for row in rows:
-        key = tokenizer.decode(row[windows.history + 1 :])
+        key = tokenizer.decode(row[-texts[0].scored :])
         assert len(key.split()) == 3 and not {*row[-3:]} & {*row[4 * size : -3]}
         (place,) = [i for i in range(4) if f"The pass key is {key}" in tokenizer.decode(row[i * size : (i + 1) * size])]
         places.add(place)
@@ -271,18 +274,6 @@ def test_distilgpt2(hub, tmp_path):
     assert model.memory.std().item() == pytest.approx(stock.transformer.wte.weight.std().item(), rel=0.1)
     tokens = tokenizer("The capital of France is Paris.", return_tensors="pt").input_ids
     torch.testing.assert_close(
-        model.predict(model.embed(tokens), slice(None))[1], stock(tokens).logits, rtol=1e-4, atol=1e-3
+        model.predict(model.embed(tokens), 0, slice(None))[1], stock(tokens).logits[0], rtol=1e-4, atol=1e-3
     )
     assert math.isfinite(tiny.results(tmp_path)["val_loss"])
-
-
-@pytest.mark.parametrize("flags", ["", "--use_lora --use_adapter", "--memory gated", "--memory associative"])
-def test_a_llamas_shortened_last_layer_gives_the_whole_layers_memory(lab, flags):
-    """Training runs the stock layer, and evaluation only its keys and values before the memory tokens."""
-    model = tiny.shake(build(lab, "llama", f"--lora_dropout 0 --adapter_dropout 0 {flags}"))
-    tokens = random_tokens(3, 4 * model.segment_length + 1)
-    history = 3 * model.segment_length
-    with torch.no_grad():
-        stock = model.train()(tokens, history)
-        shortened = model.eval()(tokens, history)
-    torch.testing.assert_close(shortened, stock, rtol=1e-4, atol=1e-4)

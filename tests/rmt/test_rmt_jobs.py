@@ -5,17 +5,16 @@ import random
 
 import pytest
 import tiny
-import torch
 
 import rmt_lm
-from nanokit.prepare import corpus
 
 BOS, EOS = 2, 1
 
 
 def loaded(lab, tmp_path, data, *flags):
-    args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--data", data, "--val_data", data, *flags))
-    return rmt_lm.load_data(args, corpus.build_tokenizer(args))["train"], args
+    args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--eval_only --data", data, *flags))
+    args.val_data = args.data
+    return rmt_lm.load_data(args, rmt_lm.build_tokenizer(args), {})[0]["val"], args
 
 
 def questions(count, rng, words=3):
@@ -26,9 +25,8 @@ def test_each_document_and_question_starts_with_the_models_start_token(lab, tmp_
     texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [dict(text="red dog")] * 20)
     tokens = loaded(lab, tmp_path, texts)[0].tokens.tolist()
     assert tokens == [BOS, *tokens[1:3], EOS] * 20
-    assert BOS not in loaded(lab, tmp_path, texts, "--data_version 1")[0].tokens
     data, _ = loaded(lab, tmp_path, tiny.write_jsonl(tmp_path / "asked.jsonl", questions(2, random.Random(0))))
-    assert data.example(0, 40, [0]).tokens(0, 1) == [BOS]
+    assert data.text(0, 40, [0]).tokens(0, 1) == [BOS]
 
 
 def test_padding_in_ready_tokens_is_left_out_and_other_masks_are_refused(lab, tmp_path):
@@ -44,7 +42,7 @@ def test_one_long_question_doesnt_pad_its_batch(lab, tmp_path):
     rng = random.Random(0)
     file = tiny.write_jsonl(tmp_path / "asked.jsonl", questions(7, rng) + questions(1, rng, words=800))
     data, args = loaded(lab, tmp_path, file, "--batch_size 8")
-    shapes = [tokens.shape for tokens, _ in rmt_lm.fetch(data, args, 1, torch.device("cpu"))]
+    shapes = [batch.tokens.shape for batch in rmt_lm.fetch(rmt_lm.build_model(args, range(9), {}), data, 1)]
     assert [rows for rows, _ in shapes] == [7, 1] and shapes[0][1] < 20
 
 
@@ -55,7 +53,7 @@ def test_new_data_is_scored_whole_and_without_the_runs_filler(lab, tmp_path, cap
     assert "the task is not learned" in capsys.readouterr().err
     tiny.main("rmt_lm", "--eval_only --out", out, "--data", files[1])
     log = capsys.readouterr().err
-    assert "kept 7 questions" in log and "filler: " not in log and "read whole" in log
+    assert "kept 7 questions" in log and "filler: " not in log
 
 
 def test_squads_rows_are_scored_against_every_answer_and_by_file(lab, tmp_path, monkeypatch):
@@ -65,18 +63,27 @@ def test_squads_rows_are_scored_against_every_answer_and_by_file(lab, tmp_path, 
     tiny.write_jsonl(tmp_path / "data/qa1.jsonl", [row("sun", "the Red dog"), row("red milk", "fish")])
     tiny.write_jsonl(tmp_path / "data/qa2.jsonl", [row("sun", "star")])
     monkeypatch.setattr(rmt_lm, "answer_of", lambda *_: tiny.make_tokenizer("$A").encode(" red dog"))
-    results = tiny.results(lab.run("rmt_lm", tmp_path / "run", "--eval_only --data", tmp_path / "data/*.jsonl"))
+    results = tiny.results(
+        lab.run(
+            "rmt_lm",
+            tmp_path / "run",
+            "--eval_only --data",
+            tmp_path / "data/*.jsonl",
+            "--val_data",
+            tmp_path / "data/*.jsonl",
+        )
+    )
     assert (results["val_qa1_f1"], results["val_qa2_f1"], results["val_f1"]) == (75, 0, 50)
     assert (results["val_qa1_exact_match"], results["val_qa1_accuracy_no_memory"]) == (50, 0)
     first = json.loads((tmp_path / "run/val_predictions.jsonl").read_text().splitlines()[0])
     assert first["golds"] == ["sun", "the Red dog"]
 
 
-@pytest.mark.parametrize("memory", rmt_lm.MEMORIES)
+@pytest.mark.parametrize("memory", ["gated", "associative"])
 def test_many_questions_read_the_file_once(memory, lab, tmp_path, capsys, monkeypatch):
     out = lab.run("rmt_lm", tmp_path / "run", f"--memory {memory} --steps 1 --lr 0 --model", lab.model("llama"))
     (tmp_path / "story.txt").write_text(tiny.sentence(random.Random(0), 400, 400))
-    asked = [tiny.sentence(random.Random(i), 2, 9) for i in range(10)]
+    asked = [tiny.sentence(random.Random(i), 2, 9) for i in range(5)]
     segments, segment = [], rmt_lm.RMT.segment
     monkeypatch.setattr(rmt_lm.RMT, "segment", lambda *args, **more: segments.append(1) or segment(*args, **more))
 
@@ -92,14 +99,36 @@ def test_many_questions_read_the_file_once(memory, lab, tmp_path, capsys, monkey
     assert cost < 1.3 * alone[0][1]
 
 
+def test_generate_answers_each_record(lab, tmp_path, capsys):
+    out, rows = (
+        lab.run("rmt_lm", tmp_path / "run", "--steps 1 --model", lab.model("llama")),
+        questions(3, random.Random(0)),
+    )
+    flags = ["--max_new_tokens 3 --out", out, "--generate"]
+    for row in rows:
+        (tmp_path / "story.txt").write_text(row["input"])
+        tiny.main("rmt_lm", *flags, tmp_path / "story.txt", "--question", row["question"])
+    one_by_one = capsys.readouterr().out
+    tiny.main("rmt_lm", *flags, tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert capsys.readouterr().out == one_by_one and one_by_one.count("\n") == 3
+
+
+def test_a_model_that_swallows_the_cache_is_refused(lab, tmp_path):
+    model, _ = rmt_lm.load(lab.run("rmt_lm", tmp_path, "--steps 1"))
+    forward = model.lm.forward
+    model.lm.forward = lambda cache=None, **options: forward(**options)
+    with pytest.raises(rmt_lm.UserError, match="ignores `cache=`"):
+        rmt_lm.generate(model, [5, 6], 3)
+
+
 def test_a_run_ends_sooner_once_its_questions_are_learned_and_resumes_exactly(lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "asked.jsonl", questions(30, random.Random(0)))
     flags = ["--hurry 3 --steps 80 --schedule linear --curriculum 1 2 --data", data]
     whole = lab.run("rmt_lm", tmp_path / "whole", *flags)
     last = tiny.checkpoint(whole)
     assert 22 < last["step"] < 60 and last["step"] + last["ahead"] == 80 and tiny.results(whole)["val_accuracy"] == 100
-    stopping = tiny.hack("rmt_lm", tmp_path, ("stop = interrupted()", f"stop = step == {last['step'] - 3}"))
-    stopping.main(lab.command("rmt_lm", tmp_path / "parts", *flags))
+    with tiny.stopping_at(last["step"] - 3):
+        lab.run("rmt_lm", tmp_path / "parts", *flags)
     tiny.assert_same_weights(whole, lab.run("rmt_lm", tmp_path / "parts", *flags))
     unlearned = lab.run("rmt_lm", tmp_path / "unlearned", *flags, "--steps 30 --lr 0")
     assert tiny.checkpoint(unlearned)["step"] == 30

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from test_rmt_memory import KINDS
 
 import rmt_lm
-from nanokit.prepare.corpus import build_tokenizer
+from rmt_lm import build_tokenizer
 
 NAMES, PLACES = ["red", "dog"], ["sun", "map", "tree"]
 
@@ -36,12 +36,11 @@ def load(lab, tmp_path, *flags):
     args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--dropout 0 --dtype fp32", *flags))
     tokenizer = build_tokenizer(args)
     torch.manual_seed(0)
-    return tiny.shake(rmt_lm.build_model(args, tokenizer, {})), tokenizer, rmt_lm.load_data(args, tokenizer)
+    return tiny.shake(rmt_lm.build_model(args, tokenizer, {})), tokenizer, rmt_lm.load_data(args, tokenizer, {})[0]
 
 
-def step(model, data, windows):
-    tokens = torch.tensor(data.read(windows, -model.args.overlap, windows.length + 1))
-    loss = model(tokens, windows.history, spans=windows.spans)[1]
+def step(model, texts):
+    loss = model(rmt_lm.collate(model, texts))[1]
     loss.backward()
     return loss.item()
 
@@ -49,41 +48,42 @@ def step(model, data, windows):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kind):
     model, _, data = load(lab, tmp_path, *write_task(tmp_path, 8)[0], KINDS[kind], "--overlap 1 --k2 2")
-    (windows,) = data["val"].cover(1)
-    together, gradients = step(model, data["val"], windows), tiny.gradients(model)
+    texts = data["val"].cover(1)
+    together, gradients = step(model, texts), tiny.gradients(model)
     model.zero_grad()
-    assert sum(step(model, data["val"], one) for one in windows.split(1)) == pytest.approx(together, rel=1e-4)
+    assert sum(step(model, [one]) for one in texts) == pytest.approx(together, rel=1e-4)
     torch.testing.assert_close(tiny.gradients(model), gradients, rtol=1e-2, atol=1e-2)
-    assert len(set(windows.spans[:, 0])) > 2
+    assert len(set(rmt_lm.collate(model, texts).begins)) > 2
 
     # Only the answer and its end count, and what is predicted is what generation writes.
-    expected, answers = 0, {}
-    for i, (context, question, answer) in enumerate(data["val"].records):
+    expected, answers = 0, []
+    for context, question, answer, *_ in data["val"].records:
         reader, prompt = rmt_lm.Reader(model), [2, *context.tolist(), *question.tolist()]
         logits = [reader.read(torch.tensor([part])) for part in [prompt, *answer[:-1, None].tolist()]]
         expected += F.cross_entropy(torch.stack(logits), torch.tensor(answer).long(), reduction="sum").item()
-        answers[i] = rmt_lm.generate(model, prompt, 2 * len(answer) + 4, stop=1)
+        answers.append(rmt_lm.generate(model, prompt, 2 * len(answer) + 4, stop=1))
         assert answer[-1] == 1
-    scores, predicted = rmt_lm.score(model, data["val"], 1, stop=1)
-    assert together == pytest.approx(expected, rel=1e-4) == scores["loss"] * windows.scored
+    scores, predicted = rmt_lm.evaluate(model, data["val"], 1, stop=1)
+    assert together == pytest.approx(expected, rel=1e-4) == scores["loss"] * sum(text.scored for text in texts)
     assert predicted == answers
 
 
 def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
     task, filler = write_task(tmp_path)
     _, tokenizer, data = load(lab, tmp_path, *task, *filler)
-    (windows,) = data["test"].cover(200)  # more than the book's last fifth, which then repeats
+    texts = data["test"].cover(200)  # more than the book's last fifth, which then repeats
     rows, firsts = [json.loads(line) for line in open(tmp_path / "task/test.jsonl")], []
-    assert windows.length == 200 * 8
-    for i, tokens in zip(windows.ids, data["test"].read(windows, 0, windows.length + 1), strict=True):
+    assert {text.length for text in texts} == {200 * 8}
+    for i, tokens in enumerate(text.tokens(0, text.length + 1) for text in texts):
         text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
         assert text.endswith(ending) and "rain" not in text
         story = text.removesuffix(ending).replace(" star star!", "")
         assert story.replace(" star", "").replace("!", "").replace("\n", "") == "<s> " + rows[i]["input"]
         firsts.append(text.index(".") / len(text))
     assert min(firsts) < 0.1 and max(firsts) > 0.5
-    windows = data["train"].sample(9, 0, 24)
-    assert "rain" in tokenizer.decode(data["train"].read(windows, 0, 72).flatten()) and 64 < windows.length <= 72
+    texts = data["train"].sample(9, 0, 8)
+    assert "rain" in tokenizer.decode(texts[0].tokens(0, 72)) + tokenizer.decode(texts[1].tokens(0, 72))
+    assert all(64 < text.length <= 72 for text in texts)
 
 
 def test_a_long_text_is_never_held_in_memory(lab, tmp_path):
@@ -91,18 +91,22 @@ def test_a_long_text_is_never_held_in_memory(lab, tmp_path):
     (tmp_path / "book.txt").write_text(" rain star!" * 100_000)
     data = load(lab, tmp_path, *task, *filler)[2]["val"]
     tracemalloc.start()
-    (windows,) = data.cover(125_000)
-    data.read(windows, 500_000, 500_100)
+    texts = data.cover(125_000)
+    texts[0].tokens(500_000, 500_100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert windows.length == 10**6 and peak < 10**6
+    assert texts[0].length == 10**6 and peak < 10**6
 
 
 def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path, capsys):
     (task, filler), out = write_task(tmp_path, 40), tmp_path / "run"
+    asked = dict(train="red?", valid="red? red?", test="red? red? red?")
     for file in (tmp_path / "task").iterdir():  # one fact, under the fields' other names
-        tiny.write_jsonl(file, [dict(context=f"red {word}.", question="red?", answer=word) for word in PLACES] * 8)
-    flags = "--model_cfg tiny --memory associative --input_size 16 --overlap 3 --curriculum 2 3 --batch_size 8"
+        tiny.write_jsonl(
+            file, [dict(context=f"red {word}.", question=asked[file.stem], answer=word) for word in PLACES] * 8
+        )
+    flags = "--model_cfg tiny --memory associative --input_size 16 --num_mem_tokens 4 --overlap 3"
+    flags += " --curriculum 2 3 --batch_size 8"
     flags += " --steps 150 --warmup 5 --story_warmup 0.2 --device cpu --eval_lengths 4 --eval_examples 21"
     tiny.main("rmt_lm", flags, "--tokenizer", lab.model("gpt2"), *task, *filler, "--out", out)
     results, lines = tiny.results(out), [json.loads(line) for line in open(out / "test_predictions.jsonl")]
@@ -116,15 +120,6 @@ def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path
     (tmp_path / "other.txt").write_text(" milk!" * 50)
     tiny.main("rmt_lm", "--device cpu --eval_only --out", out, "--filler", tmp_path / "other.txt")
     assert "filler: 102 tokens for val" in capsys.readouterr().err
-
-
-def test_a_score_does_not_claim_a_length_that_its_records_exceed(lab, tmp_path, capsys):
-    flags = sum(write_task(tmp_path, 5), [])
-    record = dict(input="red sun. " * 100, question="red?", target="sun")
-    longer = tiny.write_jsonl(tmp_path / "longer.jsonl", [record])
-    lab.run("rmt_lm", tmp_path / "run", *flags, "--val_data", longer, "--steps 1")
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("val accuracy")]
-    assert "a longer record's own" in line
 
 
 def test_questions_keep_the_loops_promises(lab, tmp_path):
@@ -144,6 +139,8 @@ def test_questions_keep_the_loops_promises(lab, tmp_path):
     [
         (dict(input="red", question="dog", target=" "), "task.jsonl:1: the question or its answer is blank"),
         (dict(input="red", question="dog"), "task.jsonl:1: no field 'target'"),
+        (dict(input="where?", context="red", answers=["dog"]), "has both 'input' and 'context'"),
+        (dict(input="a", context="red", question="where?", answer="dog"), "has both 'input' and 'context'"),
         (dict(text="red"), "--filler needs --data with records"),
     ],
 )

@@ -1,81 +1,66 @@
-"""No example is on both sides of a split in silence, and a restart reads no data file."""
+"""No example is on both sides of a split, and the cache is never stale."""
 
-import builtins
-import importlib
-import io
-import json
 import random
+import shutil
 
 import pytest
 import tiny
 
-pytestmark = pytest.mark.parametrize("script", tiny.SCRIPTS)
+import readers
+
 FIELDS = dict(rmt_lm=("question", "target"), seq2seq_pretrain=("source", "target"), moe_sft=("prompt", "completion"))
 
 
 def records(script, inputs):
     asked, answer = FIELDS.get(script, ("text", "label"))
     context = dict(input="red dog.") if script == "rmt_lm" else {}
-    return [context | {asked: text, answer: tiny.sentence(random.Random(i), 3, 5)} for i, text in enumerate(inputs)]
+    return [context | {asked: text, answer: tiny.sentence(random.Random(text), 3, 5)} for text in inputs]
 
 
-def inputs_by_split(script, argv):
-    module = importlib.import_module(script)
-    args = module.parse_args(argv)
-    tokenizer = tiny.make_tokenizer("$A </s>")
-    if script == "rmt_lm":
-        return {
-            s: [r.question.tobytes() for r in part.records] for s, part in module.load_data(args, tokenizer).items()
-        }
-    if script == "seq2seq_pretrain":
-        data = module.load_data(args, tokenizer)
-        return {s: [tuple(part.get(i, None)[0]) for i in range(len(part.lengths))] for s, part in data.items()}
-    if script == "moe_sft":
-        data = module.load_data(args, module.Template(tokenizer, "reference"))
-        return {s: [e.tokens[~e.scored].tobytes() for e in part] for s, part in data.items()}
-    return {s: [e.source for e in part["table"]] for s, part in module.load_data(args, tokenizer, {}).items() if part}
+@pytest.mark.parametrize("script", tiny.SCRIPTS)
+def test_rows_that_are_scored_are_not_trained_on(script, lab, tmp_path, capsys):
+    for name, end in dict(clean=7, leaky=13).items():
+        for split, words in dict(train=tiny.WORDS[:end], valid=tiny.WORDS[7:11], test=tiny.WORDS[11:]).items():
+            tiny.write_jsonl(tmp_path / name / f"{split}.jsonl", records(script, words))
+        lab.run(script, tmp_path / f"{name}-run", "--steps 2 --data", tmp_path / name)
+    tiny.assert_same_weights(tmp_path / "clean-run", tmp_path / "leaky-run")
+    assert "dropped 6 of 13 examples" in capsys.readouterr().err
+    tiny.write_jsonl(tmp_path / "leaky/train.jsonl", records(script, tiny.WORDS[8:12]))
+    with pytest.raises(SystemExit, match="all of the training data is also in the data that is scored"):
+        lab.run(script, tmp_path / "none-left", "--data", tmp_path / "leaky")
 
 
-def test_equal_inputs_stay_on_one_side_of_a_new_hold_out(script, lab, tmp_path, capsys):
-    data = tiny.write_jsonl(tmp_path / "data.jsonl", records(script, tiny.WORDS * 5))
-    argv = lab.command(script, tmp_path / "run", "--data", data)
-    new = inputs_by_split(script, argv)
-    assert "also in the training data" not in capsys.readouterr().err
-    earlier = inputs_by_split(script, [*argv, "--data_version", "1"])
-    assert len(new["train"]) + len(new["val"]) == 80 and len(new["val"]) >= 5
-    assert not set(new["train"]) & set(new["val"])
-    assert set(earlier["train"]) & set(earlier["val"])
-    assert "also in the training data" in capsys.readouterr().err
+def test_passages_that_are_scored_are_not_trained_on(lab, tmp_path):
+    lines = [tiny.sentence(random.Random(i), 15, 20) + "\n" for i in range(9)]
+    for name, end in dict(clean=6, leaky=8).items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.txt").write_text("".join(lines[:end]))
+        (tmp_path / name / "valid.txt").write_text("".join(lines[6:]))
+        lab.run("rmt_lm", tmp_path / f"{name}-run", "--steps 2 --data", tmp_path / name)
+    tiny.assert_same_weights(tmp_path / "clean-run", tmp_path / "leaky-run")
+    with pytest.raises(SystemExit, match="all of the training data is also"):
+        lab.run("rmt_lm", tmp_path / "same", "--val_data", f"{lab.data('rmt_lm')}/train.txt")
 
 
-def test_an_overlap_of_given_splits_is_counted(script, lab, tmp_path, capsys):
-    tiny.write_jsonl(tmp_path / "data/train.jsonl", records(script, tiny.WORDS[:10]))
-    tiny.write_jsonl(tmp_path / "data/valid.jsonl", records(script, tiny.WORDS[7:]))
-    for _ in range(2):  # from the cache too
-        inputs_by_split(script, lab.command(script, tmp_path / "run", "--data", tmp_path / "data"))
-        assert "val: 3 of 9 examples have an input that is also in the training data" in capsys.readouterr().err
+@pytest.mark.parametrize("script", tiny.SCRIPTS)
+def test_a_restart_reads_no_data_file(script, lab, tmp_path, monkeypatch):
+    lab.run(script, tmp_path, "--steps 1")
+    monkeypatch.setattr(readers, "read_blocks", None)
+    assert tiny.checkpoint(lab.run(script, tmp_path, "--steps 2"))["step"] == 2
 
 
-@pytest.mark.parametrize("has_val", [True, False])
-def test_a_restart_only_glances_at_the_data(script, has_val, lab, tmp_path, monkeypatch):
-    data = tiny.write_data(tmp_path / "data", script, train=40)
-    (train,) = data.glob("train.*")
-    train.write_text(train.read_text() + "\n" * 2**18)
-    if not has_val:
-        next(data.glob("valid.*")).unlink()
-    real_open, furthest = open, []
+def test_the_cache_is_shared_but_never_stale_or_cut(lab, tmp_path, capsys):
+    data = tiny.write_data(tmp_path / "data", "rmt_lm")
 
-    class Watched(io.BufferedReader):
-        def close(self):
-            furthest.extend([] if self.closed else [self.tell()])
-            super().close()
+    def tokenises(*flags, main=lambda argv: tiny.main("rmt_lm", *argv)):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        main(lab.command("rmt_lm", tmp_path / "run", "--steps 1 --data", data, "--cache_dir", data / "tokens", *flags))
+        return "tokenising" in capsys.readouterr().err
 
-    def watching(file, *args, **options):
-        return Watched(io.FileIO(file)) if file == train else real_open(file, *args, **options)
-
-    monkeypatch.setattr(builtins, "open", watching)
-    for steps, reads_through in ((1, True), (2, False)):
-        furthest.clear()
-        lab.run(script, tmp_path / "run", f"--steps {steps} --data", data)
-        assert (max(furthest, default=0) > 2**17) == reads_through
-    assert json.loads((tmp_path / "run/config.json").read_text())["args"]["steps"] == 2
+    assert tokenises() and not tokenises("--lr 0.5")
+    (file,) = data.glob("tokens/*.tokens")
+    file.write_bytes(file.read_bytes()[:-40])
+    assert tokenises() and tokenises("--tokenizer", lab.model("t5"))
+    assert tokenises(main=tiny.hack("rmt_lm", tmp_path, ('line + "\\n" for path', 'line + " " for path')).main)
+    tiny.write_data(data, "rmt_lm", seed=1)
+    assert tokenises()

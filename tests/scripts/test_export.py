@@ -4,9 +4,11 @@ import importlib
 import re
 import shutil
 
+import filelock
 import pytest
 import tiny
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -51,8 +53,7 @@ def test_an_export_outlives_its_run_its_data_and_its_base(script, lab, tmp_path,
     assert capsys.readouterr().out.endswith("\n")
 
 
-@each_script
-def test_an_export_needs_a_run_and_replaces_nothing_else(script, lab, tmp_path):
+def test_an_export_needs_a_run_and_replaces_nothing_else(lab, tmp_path, script="seq2seq_pretrain"):
     with pytest.raises(SystemExit, match="no checkpoint in"):
         lab.run(script, tmp_path / "run", "--export", tmp_path / "export")
     out = lab.run(script, tmp_path / "run", "--steps 1")
@@ -60,7 +61,21 @@ def test_an_export_needs_a_run_and_replaces_nothing_else(script, lab, tmp_path):
     with pytest.raises(SystemExit, match="would replace .*config.json"):
         tiny.main(script, "--out", out, "--export", mine.parent)
     assert mine.read_text() == "1\n"
-    assert script == "rmt_lm" or "## Scores" in (out / "export" / "README.md").read_text()
+    tiny.main(script, "--out", out, "--export", tmp_path / "taken")
+    with pytest.raises(SystemExit, match="which this run didn't write"):
+        tiny.main(script, "--out", lab.run(script, tmp_path / "other", "--steps 1"), "--export", tmp_path / "taken")
+    with filelock.FileLock(tmp_path / ".busy.lock"), pytest.raises(SystemExit, match="another command is exporting"):
+        tiny.main(script, "--out", out, "--export", tmp_path / "busy")
+    (out / "export/mine.gguf").touch()
+    assert list(lab.run(script, out, "--steps 2").glob("earlier/*/export/mine.gguf"))
+
+
+def test_a_card_is_true_and_its_text_stays_text(lab, tmp_path):
+    data = tiny.write_data(tmp_path / "a`[link](x)", "seq2seq_pretrain")
+    out = lab.run("seq2seq_pretrain", tmp_path / "run", "--steps 1 --data", data, "--source_prefix", "```")
+    card = ModelCard.load(out / "export/README.md")
+    assert (card.data.base_model, card.data.pipeline_tag) == (None, None)
+    assert card.text.count("```") == 2 and r"`a\x60[link](x)`" in card.text
 
 
 def test_rmts_backbone_loads_as_a_stock_model_with_lora_merged(lab, tmp_path):
@@ -72,8 +87,7 @@ def test_rmts_backbone_loads_as_a_stock_model_with_lora_merged(lab, tmp_path):
     torch.testing.assert_close(stock(tokens).logits, trained.lm(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("prefix", ["/fr ", "./fr "])
-def test_a_text_that_looks_like_a_path_stays_text(prefix, lab, tmp_path):
+def test_a_text_that_looks_like_a_path_stays_text(lab, tmp_path, prefix="./fr "):
     seq2seq = importlib.import_module("seq2seq_pretrain")
     command = lab.command("seq2seq_pretrain", tmp_path / "run", "--steps 1")
     seq2seq.main([*command, "--source_prefix", prefix])

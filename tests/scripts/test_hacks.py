@@ -6,68 +6,69 @@ import pytest
 import tiny
 import torch
 
-pytestmark = pytest.mark.parametrize("script", tiny.SCRIPTS)
-NEW_FLAG = ("    # fmt: on\n", '    flag("--width", type=int, default=3, help="new")\n    # fmt: on\n')
-BUILT = "    run.restore(model)\n"
+SCRIPT = "prompt_t5_ddp"
+NEW_FLAG = '    flag("--bottle_neck"', '    flag("--width", type=int, default=3, help="new")\n    flag("--bottle_neck"'
+BUILT = "    run.restore(model, tokenizer)\n"
 
 
-def test_an_edited_script_says_so_and_every_source_that_trained_is_kept(script, lab, tmp_path, capsys):
-    out = lab.run(script, tmp_path / "run", "--steps 2")
-    stock = (out / f"{script}.py").read_text()
-    edited = tiny.hack(script, tmp_path, NEW_FLAG)
-    edited.main(lab.command(script, out, "--steps 2"))
-    log = capsys.readouterr().err
-    assert f"{script}.py changed" in log and "nothing is trained" in log
-    assert (out / f"{script}.py").read_text() == stock
-    edited.main(lab.command(script, out, "--steps 3"))
-    assert (out / "earlier/1" / f"{script}.py").read_text() == stock
-    assert "--width" in (out / f"{script}.py").read_text()
+def test_after_an_edit_the_same_command_is_refused_and_restart_trains_anew(lab, tmp_path):
+    out, stock = lab.run(SCRIPT, tmp_path / "run"), (tiny.ROOT / f"{SCRIPT}.py").read_text()
+    results = tiny.results(out)
+    edited = tiny.hack(SCRIPT, tmp_path, ("return A @ B", "return 2 * A @ B"))
+    for flags in ([], ["--steps 9"], ["--export", tmp_path / "export"]):
+        with pytest.raises(SystemExit, match="the source was edited"):
+            edited.main(lab.command(SCRIPT, out, *flags))
+    assert tiny.results(out) == results
+    assert edited.main(lab.command(SCRIPT, out, "--restart")) == edited.main(lab.command(SCRIPT, tmp_path / "fresh"))
+    assert (out / "earlier/1" / f"{SCRIPT}.py").read_text() == stock and tiny.results(out / "earlier/1") == results
+    assert tiny.checkpoint(out / "earlier/1")["step"] == 6 and (out / "earlier/1/export").is_dir()
 
 
-def test_a_new_flag(script, lab, tmp_path, capsys):
-    earlier, hacked = lab.run(script, tmp_path / "earlier", "--steps 1"), tiny.hack(script, tmp_path, NEW_FLAG)
-    assert hacked.build_parser().reopen(tiny.checkpoint(earlier), earlier, None).width == 3
-    assert hacked.load(earlier)
-    for command in ("--steps 2", "--eval_only"):
-        with pytest.raises(SystemExit, match=re.escape("--width 3 (now 4)")):
-            hacked.main(lab.command(script, earlier, command, "--width 4"))
+def test_naming_the_checkpoint_goes_on_with_edited_code(lab, tmp_path):
+    out, edited = lab.run(SCRIPT, tmp_path / "run", "--steps 2"), tiny.hack(SCRIPT, tmp_path, NEW_FLAG)
+    edited.main(lab.command(SCRIPT, out, "--steps 3 --resume", out / "last.pt"))
+    edited.main(lab.command(SCRIPT, out))
+    assert tiny.checkpoint(out)["step"] == 6 and "--width" not in (out / f"earlier/1/{SCRIPT}.py").read_text()
 
-    hacked.main(lab.command(script, tmp_path / "wide", "--steps 1 --width 4"))
-    hacked.main(lab.command(script, tmp_path / "next", "--steps 1 --init_from", tmp_path / "wide"))
+
+def test_a_new_flag(lab, tmp_path, capsys):
+    earlier, hacked = lab.run(SCRIPT, tmp_path / "earlier", "--steps 1"), tiny.hack(SCRIPT, tmp_path, NEW_FLAG)
+    assert hacked.load(earlier)[0].args.width == 3
+    with pytest.raises(SystemExit, match=re.escape("--width 3 (now 4)")):
+        hacked.main(lab.command(SCRIPT, earlier, "--eval_only --width 4"))
+    hacked.main(lab.command(SCRIPT, tmp_path / "wide", "--steps 1 --width 4"))
+    hacked.main(lab.command(SCRIPT, tmp_path / "next", "--steps 1 --init_from", tmp_path / "wide"))
     assert tiny.checkpoint(tmp_path / "next")["args"]["width"] == 4
-
-    capsys.readouterr()
-    lab.run(script, tmp_path / "wide", "--eval_only")
+    lab.run(SCRIPT, tmp_path / "wide", "--eval_only")
     assert "--width 4, which this script doesn't have" in capsys.readouterr().err
 
 
-def test_a_renamed_copy_starts_from_the_originals_run(script, lab, tmp_path):
-    first, renamed = lab.run(script, tmp_path / "first"), tiny.hack(script, tmp_path, name="mine")
+def test_a_renamed_copy_starts_from_the_originals_run(lab, tmp_path):
+    first, renamed = lab.run(SCRIPT, tmp_path / "first"), tiny.hack(SCRIPT, tmp_path, name="mine")
     with pytest.raises(SystemExit, match="--init_from"):
-        renamed.main(lab.command(script, first))
-    renamed.main(lab.command(script, tmp_path / "second", "--steps 1 --lr 0 --init_from", first))
+        renamed.main(lab.command(SCRIPT, first))
+    renamed.main(lab.command(SCRIPT, tmp_path / "second", "--steps 1 --lr 0 --init_from", first))
     tiny.assert_same_weights(first, tmp_path / "second")
 
 
-def test_a_buffer_is_saved_and_restored(script, lab, tmp_path):
-    add = BUILT, '    model.register_buffer("seen", torch.zeros(()))\n' + BUILT
+def test_a_buffer_and_a_frozen_parameter_of_ones_own_are_saved(lab, tmp_path):
+    add = '    model.register_buffer("seen", torch.zeros(()))\n    model.factors[1].requires_grad_(False)\n'
     count = "        ddp.train()\n", "        ddp.train()\n        model.seen += 1\n"
-    hacked = tiny.hack(script, tmp_path, add, count)
+    hacked = tiny.hack(SCRIPT, tmp_path, (BUILT, add + BUILT), count)
     for steps in (2, 5):
-        hacked.main(lab.command(script, tmp_path / "run", f"--steps {steps}"))
-    assert torch.equal(tiny.checkpoint(tmp_path / "run")["model"]["seen"], torch.tensor(5.0))
+        hacked.main(lab.command(SCRIPT, tmp_path / "run", f"--steps {steps}"))
+    saved = tiny.checkpoint(tmp_path / "run")["model"]
+    assert torch.equal(saved["seen"], torch.tensor(5.0)) and "factors.1" in saved
 
 
-@pytest.mark.parametrize("optimizer", ["SGD(weights, 0.1)", "AdamW(weights, 0.1, betas=(0.5, 0.5), fused=True)"])
-def test_another_optimizer_is_refused(script, optimizer, lab, tmp_path):
-    out = lab.run(script, tmp_path / "run", "--steps 1")
-    change = "    run.start(", f"    optimizer = torch.optim.{optimizer}\n    run.start("
+def test_another_optimizer_is_refused(lab, tmp_path):
+    out = lab.run(SCRIPT, tmp_path / "run", "--steps 1")
+    hacked = tiny.hack(SCRIPT, tmp_path, ("(0.9, args.adam_beta2)", "(0.5, args.adam_beta2)"))
     with pytest.raises(SystemExit, match="the optimizer is not the one"):
-        tiny.hack(script, tmp_path, change).main(lab.command(script, out))
+        hacked.main(lab.command(SCRIPT, out, "--resume", out / "last.pt"))
 
 
-def test_a_nan_term_without_a_gradient_is_named(script, lab, tmp_path, capsys):
-    backward = "                scaler.scale(part"
-    hacked = tiny.hack(script, tmp_path, (backward, "                part = part + math.nan\n" + backward))
-    hacked.main(lab.command(script, tmp_path / "run", "--steps 2"))
-    assert "is non-finite though the gradient is finite" in capsys.readouterr().err
+def test_a_nan_term_without_a_gradient_is_named(lab, tmp_path, capsys):
+    hacked = tiny.hack(SCRIPT, tmp_path, ("ddp(batch) / scored", "ddp(batch) / scored + math.nan"))
+    hacked.main(lab.command(SCRIPT, tmp_path / "run", "--steps 2"))
+    assert "is non-finite though its gradient is finite" in capsys.readouterr().err

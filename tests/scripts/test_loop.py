@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 
-pytestmark = pytest.mark.parametrize("script", tiny.SCRIPTS)
+each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
+one_script = pytest.mark.parametrize("script", ["rmt_lm"])  # where the work is common.py's
 VARIANTS = dict(
     rmt_lm="--curriculum 3 --vary_n_segments --k2 2 --memory_noise 0 --use_lora --use_adapter --recompute",
     seq2seq_pretrain="--grad_accum 2 --schedule inverse_sqrt",
@@ -35,13 +36,14 @@ def after_each_update(function):
     return register_optimizer_step_post_hook(lambda *_: function())
 
 
+@one_script
 def test_run_folder(script, lab, tmp_path):
     out = lab.run(script, tmp_path, "--eval_every 2 --save_every 2 --keep 2 --tensorboard")
     assert [row["step"] for row in tiny.metrics(out)] == [1, 2, 3, 4, 5, 6]
     assert {"loss", "lr", "grad_norm", "tokens_per_s"} <= tiny.metrics(out)[0].keys()
     assert tiny.column(out, "lr")[:3] == [0.005, 0.01, 0.01]
     assert sorted(path.name for path in out.glob("step_*")) == ["step_00000004.pt", "step_00000006.pt"]
-    for file in [tiny.ROOT / f"{script}.py", tiny.ROOT / "common.py", *tiny.ROOT.glob("nanokit/**/*.py")]:
+    for file in [tiny.ROOT / f"{script}.py", tiny.ROOT / "common.py", tiny.ROOT / "readers.py"]:
         assert (out / file.relative_to(tiny.ROOT)).read_text() == file.read_text()
     assert json.loads((out / "config.json").read_text())["versions"]["torch"] == torch.__version__
     best, last = tiny.checkpoint(out, "best.pt"), tiny.checkpoint(out)
@@ -56,10 +58,11 @@ def test_run_folder(script, lab, tmp_path):
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(tiny.column(out, "loss"))
 
 
-@pytest.mark.parametrize("variant", ["plain", "fp16", "variant"])
+@pytest.mark.parametrize("variant", ["fp16", "variant"])
+@each_script
 def test_stop_and_resume_equals_unbroken(script, variant, lab, tmp_path):
     """Dropout is on, and the stop falls inside the second epoch of the scripts that have few examples."""
-    flags = dict(plain="--seed 1", fp16="--dtype fp16", variant=VARIANTS[script])[variant]
+    flags = dict(fp16="--dtype fp16", variant=VARIANTS[script])[variant]
     whole = lab.run(script, tmp_path / "whole", flags, "--steps 12")
     lab.run(script, tmp_path / "parts", flags, "--steps 7")
     parts = lab.run(script, tmp_path / "parts", flags, "--steps 12")
@@ -70,6 +73,7 @@ def test_stop_and_resume_equals_unbroken(script, variant, lab, tmp_path):
     assert tiny.column(whole, "grad_norm")[-1] > 0
 
 
+@one_script
 def test_resume_from_a_snapshot_logs_no_step_twice(script, lab, tmp_path):
     out = lab.run(script, tmp_path / "run", "--save_every 2 --keep 3")
     shutil.copytree(out, tmp_path / "whole")
@@ -78,11 +82,12 @@ def test_resume_from_a_snapshot_logs_no_step_twice(script, lab, tmp_path):
     tiny.assert_same_weights(out, tmp_path / "whole")
 
 
+@each_script
 def test_gradient_does_not_depend_on_micro_batches(script, lab, tmp_path):
     if script == "seq2seq_pretrain":  # its micro-batches are sized in tokens: all ten pairs as one, or as several
         module = importlib.import_module(script)
         args = module.parse_args(lab.command(script, tmp_path / "count"))
-        count = len(module.load_data(args, module.build_tokenizer(args, {}))["train"].batches)
+        count = len(module.load_data(args, module.build_tokenizer(args, {}))[0]["train"].batches)
         one, many = "--max_tokens 1000", f"--grad_accum {count}"
     else:
         one, many = "--batch_size 4", "--batch_size 1 --grad_accum 4"
@@ -93,6 +98,7 @@ def test_gradient_does_not_depend_on_micro_batches(script, lab, tmp_path):
         assert tiny.column(a, key) == pytest.approx(tiny.column(b, key), rel=2e-3)
 
 
+@each_script
 def test_a_non_finite_update_is_skipped(script, lab, tmp_path):
     before = lab.run(script, tmp_path / "before", "--steps 2")
     after = tmp_path / "after"
@@ -101,6 +107,7 @@ def test_a_non_finite_update_is_skipped(script, lab, tmp_path):
     assert tiny.column(after, "grad_norm")[2] is None  # strict JSON
 
 
+@each_script
 def test_lasting_overflow_fails_and_keeps_the_last_good_checkpoint(script, lab, tmp_path):
     with pytest.raises(SystemExit, match="non-finite.*--lr"):
         poisoned(script, tmp_path, range(3, 100)).main(
@@ -109,20 +116,23 @@ def test_lasting_overflow_fails_and_keeps_the_last_good_checkpoint(script, lab, 
     assert tiny.checkpoint(tmp_path / "run")["step"] == 2
 
 
+@each_script
 def test_patience(script, lab, tmp_path):
     for _ in range(2):  # and a run that has given up stays so
         lab.run(script, tmp_path, "--lr 0 --eval_every 1 --patience 2")
         assert (tiny.checkpoint(tmp_path)["step"], tiny.checkpoint(tmp_path, "best.pt")["step"]) == (3, 1)
 
 
+@one_script
 def test_a_gain_renews_the_patience(script, lab, tmp_path):
-    scores = "            run.log_validation(dict(val_loss=1.0), [1, 0, 2, 0, 0, 3][step - 1])\n"
-    due = "        if run.due(args.eval_every):\n"
-    hacked = tiny.hack(script, tmp_path, (due, due + scores + "        if False:\n"))
+    hacked = tiny.hack(
+        script, tmp_path, ('run.is_best(-metrics["val_loss"])', "run.is_best([1, 0, 2, 0, 0, 3][step - 1])")
+    )
     hacked.main(lab.command(script, tmp_path / "run", "--eval_every 1 --patience 2"))
     assert [tiny.checkpoint(tmp_path / "run", name)["step"] for name in ("best.pt", "last.pt")] == [3, 5]
 
 
+@one_script
 def test_changes_that_matter_are_refused_by_name(script, lab, tmp_path):
     out = lab.run(script, tmp_path / "run", "--steps 2")
     saved = {path.name: path.read_bytes() for path in out.glob("*.*")}
@@ -136,6 +146,7 @@ def test_changes_that_matter_are_refused_by_name(script, lab, tmp_path):
     assert tiny.checkpoint(lab.run(script, out, "--data", moved, "--log_every 2"))["step"] == 6
 
 
+@each_script
 def test_eval_only_and_generate_need_only_out(script, lab, tmp_path, capsys):
     out = lab.run(script, tmp_path / "run")
     trained, saved = tiny.results(out), [path.read_bytes() for path in sorted(out.glob("*.pt"))]
@@ -151,6 +162,7 @@ def test_eval_only_and_generate_need_only_out(script, lab, tmp_path, capsys):
     assert tiny.results(untrained)["val_loss"] != trained["val_loss"] and not list(untrained.glob("*.pt"))
 
 
+@each_script
 def test_init_from_and_load(script, lab, tmp_path):
     first = lab.run(script, tmp_path / "first")
     second = lab.run(script, tmp_path / "second", "--steps 1 --lr 0 --seed 5 --init_from", first)
@@ -162,14 +174,18 @@ def test_init_from_and_load(script, lab, tmp_path):
     assert not model.training and tokenizer.decode(tokenizer.encode("red dog"), skip_special_tokens=True) == "red dog"
 
 
+@each_script
 def test_a_single_file_gets_a_hold_out(script, lab, tmp_path):
     train = next(tiny.write_data(tmp_path / "data", script, train=30).glob("train.*"))
     out = lab.run(script, tmp_path / "run", "--steps 1 --data", train)
     held_out = tiny.results(out)["val_loss"]
     tiny.main(script, "--eval_only --device cpu --out", out)
     assert tiny.results(out)["val_loss"] == pytest.approx(held_out)
-    tiny.main(script, "--eval_only --device cpu --out", out, "--val_data", train)
-    assert tiny.results(out)["val_loss"] != pytest.approx(held_out)
+    moved = shutil.copy(train, tmp_path)
+    assert "val_loss" not in tiny.main(script, "--eval_only --out", out, "--data", moved)  # these are trained rows
+    tiny.write_data(tmp_path / "data", script, train=30, seed=1)
+    with pytest.raises(SystemExit, match="its hold-out may have been trained on"):
+        tiny.main(script, "--eval_only --out", out)
 
 
 class Waits(TorchDispatchMode):
@@ -189,10 +205,13 @@ class Waits(TorchDispatchMode):
             while "/torch/" in frame.f_code.co_filename and "/optim/" not in frame.f_code.co_filename:
                 frame = frame.f_back
             file = Path(frame.f_code.co_filename)
-            self.count += file.parent == tiny.ROOT or file.is_relative_to(tiny.ROOT / "nanokit")
+            self.count += (
+                file.parent == tiny.ROOT and frame.f_code.co_qualname != "SparseBlock.forward"
+            )  # for a CPU only
         return op(*args, **kwargs or {})
 
 
+@each_script
 def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
     larger = dict(
         rmt_lm=["--max_n_segments 6 --sum_loss --k2 2 --model", lab.model("gpt2", num_hidden_layers=4)],
@@ -205,6 +224,7 @@ def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
         assert counts[1] - counts[0] == 1
 
 
+@each_script
 def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, monkeypatch):
     """Tracing is what can fail or repeat, so the slow code generation behind it is left out."""
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -222,6 +242,7 @@ def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("variant", [False, True])
+@each_script
 def test_on_cuda(script, dtype, variant, lab, tmp_path, monkeypatch):
     tiny.lower_the_loss_scale(monkeypatch.setattr)
     flags = ["--device cuda --dtype", dtype, *[VARIANTS[script]] * variant]

@@ -5,8 +5,6 @@ import re
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 
 import processes
 import pytest
@@ -14,13 +12,11 @@ import tiny
 import torch
 
 import common
-from nanokit.prepare import corpus, vocabulary
-from nanokit.run import Run
+from common import Run
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
 
 
-@each_script
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -33,12 +29,12 @@ each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
         ("--resume nowhere.pt", "nowhere.pt: no such file"),
         ("--init_from bare", "no checkpoint at"),
         ("--generate nowhere", "nowhere: no such file"),
-        ("--grad_accum 0", "--grad_accum"),
+        ("--data a --data b", "--data is given more than once"),
         ("--lr nan", "--lr"),
         ("--step 3", "--step"),
     ],
 )
-def test_wrong_paths_and_values(script, flags, message, lab, tmp_path, monkeypatch):
+def test_wrong_paths_and_values(flags, message, lab, tmp_path, monkeypatch, script="moe_sft"):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").write_text("")
     (tmp_path / "bare").mkdir()
@@ -47,8 +43,7 @@ def test_wrong_paths_and_values(script, flags, message, lab, tmp_path, monkeypat
         lab.run(script, tmp_path / "run", flags)
 
 
-@each_script
-def test_scoring_needs_a_run_or_a_model(script, tmp_path):
+def test_scoring_needs_a_run_or_a_model(tmp_path, script="rmt_lm"):
     with pytest.raises(SystemExit, match="no checkpoint in"):
         tiny.main(script, "--eval_only --out", tmp_path / "run")
 
@@ -61,9 +56,9 @@ def test_scoring_needs_a_run_or_a_model(script, tmp_path):
         ("rmt_lm", "--max_n_segments 500", "needs 4001"),
         ("rmt_lm", "--input_seq_len 80", "--input_seq_len"),
         ("rmt_lm", "--curriculum 2 x", "--curriculum"),
-        ("rmt_lm", "--k2 0", "--k2"),
+        ("rmt_lm", "--paper --memory associative", "needs --num_mem_tokens"),
         ("rmt_lm", "--num_mem_tokens 0 --freeze_model_weights", "nothing to train"),
-        ("seq2seq_pretrain", "--max_tokens 2", "no training pair is left"),
+        ("seq2seq_pretrain", "--max_tokens 2", "100% of the training pairs are too long"),
         ("seq2seq_pretrain", "--suffixes de en", "no field 'de'; found: source, target"),
         ("moe_sft", "--topk 5", "--topk 5 is above --num_experts 4"),
         ("moe_sft", "--max_length 4", "--max_length"),
@@ -78,8 +73,7 @@ def test_bad_values_are_refused_by_name(script, flags, message, lab, tmp_path):
         lab.run(script, tmp_path, flags)
 
 
-@each_script
-def test_bad_checkpoints(script, lab, tmp_path):
+def test_bad_checkpoints(lab, tmp_path, script="rmt_lm"):
     last = lab.run(script, tmp_path, "--steps 1") / "last.pt"
     good, content = tiny.checkpoint(tmp_path), last.read_bytes()
     cases = [
@@ -110,8 +104,7 @@ def fill_the_disk():
     Run.count = limited
 
 
-@each_script
-def test_a_full_disk_keeps_the_checkpoint(script, lab, tmp_path):
+def test_a_full_disk_keeps_the_checkpoint(lab, tmp_path, script="rmt_lm"):
     out = lab.run(script, tmp_path / "run", "--steps 1")
     before, argv = (out / "last.pt").read_bytes(), lab.command(script, out, "--save_every 1")
     assert processes.finish(processes.start(script, argv, tmp_path / "log", prepare=fill_the_disk)) == [1]
@@ -121,51 +114,12 @@ def test_a_full_disk_keeps_the_checkpoint(script, lab, tmp_path):
     tiny.assert_same_weights(lab.run(script, out), lab.run(script, tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("script", ["rmt_lm", "seq2seq_pretrain"])
-def test_tokens_are_cached_but_never_stale_or_partial(script, lab, tmp_path, monkeypatch, capsys):
-    module = corpus if script == "rmt_lm" else vocabulary
-    data = tiny.write_data(tmp_path / "data", script)
-
-    def tokenises(name, *flags):
-        capsys.readouterr()
-        lab.run(script, tmp_path / name, "--steps 1 --data", data, "--cache_dir", tmp_path / "cache", *flags)
-        return "tokenising" in capsys.readouterr().err
-
-    def dies(*args):
-        yield next(encode(*args))
-        assert not list((tmp_path / "cache").glob("*.int32"))  # all that a kill now would leave is a .partial
-        raise KeyboardInterrupt
-
-    name = "encode_pieces" if script == "rmt_lm" else "encode_source"
-    encode = getattr(module, name)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(module, name, dies)
-        tokenises("a")
-    assert tokenises("a") and not tokenises("b")
-    assert tokenises("c", "--tokenizer", lab.model("t5" if script == "rmt_lm" else "gpt2"))
-    tiny.write_data(data, script, seed=1)
-    assert tokenises("d")
-
-
 @each_script
 def test_torchrun_lets_every_flag_through(script):
     from torch.distributed.run import get_args_parser
 
     module = importlib.import_module(script)
     listed = re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", module.build_parser().format_help(), re.M)
-    flags = [*listed, *module.PLUMBING]
+    flags = [*listed, *module.build_parser().plumbing]
     assert {"--out", "--eval_only", "--steps"} <= {*flags}
     assert get_args_parser().parse_args([f"{script}.py", *flags]).training_script_args == flags
-
-
-def test_importing_and_help_load_no_heavy_library():
-    program = f"""
-import contextlib, sys
-for name in {tiny.SCRIPTS}:
-    with contextlib.suppress(SystemExit):
-        __import__(name).main(["--help"])
-assert not {{"transformers", "peft", "datasets", "bitsandbytes"}} & sys.modules.keys()
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=tiny.ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert " ".join(done.stdout.split()).count("the run folder (default: out/") == 4

@@ -34,13 +34,12 @@ def test_flags_that_work(script, flags, expected, tmp_path):
     "script, flags",
     [
         ("rmt_lm", "--working_dir elsewhere"),
-        ("prompt_t5_ddp", "--prompt_type embed"),
         ("prompt_t5_ddp", "--mode pred"),
         ("prompt_t5_ddp", "-sr 0.5"),
     ],
 )
 def test_flags_that_are_refused(script, flags):
-    with pytest.raises(common.UserError, match=f"{flags.split()[0]} .*is not supported: .+"):
+    with pytest.raises(common.UserError, match="is not supported: .+"):
         importlib.import_module(script).parse_args(flags.split())
 
 

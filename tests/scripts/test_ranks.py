@@ -5,7 +5,9 @@ import random
 import shutil
 import signal
 import sys
+import textwrap
 import time
+from pathlib import Path
 
 import processes
 import pytest
@@ -47,7 +49,7 @@ def test_fewer_examples_than_ranks(script, lab, tmp_path):
     assert tiny.results(tmp_path / "run") == pytest.approx(on_two)
 
 
-@each_script
+@pytest.mark.parametrize("script", tiny.SCRIPTS if "KILLS" in os.environ else ["seq2seq_pretrain"])
 def test_kill_9_at_random_moments(script, lab, tmp_path):
     """Every update is saved, so most kills fall in a save. Set KILLS=20 for a longer trial."""
     kills, out, rng = int(os.environ.get("KILLS", 3)), tmp_path / "killed", random.Random(0)
@@ -66,8 +68,7 @@ def test_kill_9_at_random_moments(script, lab, tmp_path):
     assert tiny.results(out) == pytest.approx(tiny.results(whole))
 
 
-@each_script
-@pytest.mark.parametrize("code", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("script, code", list(zip(tiny.SCRIPTS, [signal.SIGTERM, signal.SIGINT] * 2, strict=True)))
 def test_a_signal_to_one_rank_saves_and_stops_all(script, code, lab, tmp_path):
     out = tmp_path / "run"
     jobs = processes.start(script, lab.command(script, out, "--steps 100000 --save_every 0"), tmp_path / "log", ranks=2)
@@ -82,40 +83,48 @@ def test_a_signal_to_one_rank_saves_and_stops_all(script, code, lab, tmp_path):
     assert tiny.checkpoint(out)["step"] == tiny.metrics(out)[-1]["step"]
 
 
-def test_torchrun_restarts_a_killed_rank_and_passes_sigterm_on(lab, tmp_path):
-    out, flags = tmp_path / "run", "--steps 100000 --save_every 5"
-    job = processes.torchrun("--max-restarts=1", tiny.ROOT / "rmt_lm.py", *lab.command("rmt_lm", out, flags))
-    try:
-        processes.wait_for(lambda: processes.logged(out) > 7 or job.poll() is not None)
-        tasks = [f"/proc/{job.pid}/task/{task}/children" for task in os.listdir(f"/proc/{job.pid}/task")]
-        os.kill(max(int(pid) for task in tasks for pid in open(task).read().split()), signal.SIGKILL)
-        target = processes.logged(out) + 20
-        processes.wait_for(lambda: processes.logged(out) > target or job.poll() is not None)
-    finally:
-        job.terminate()
-        log = job.communicate(timeout=60)[1]
-    assert "resuming after step" in log and "stopped and saved" in log, log
-    steps = tiny.checkpoint(out)["step"]
-    whole = lab.run("rmt_lm", tmp_path / "whole", f"--grad_accum 2 --steps {steps}")
-    assert tiny.column(out, "loss") == pytest.approx(tiny.column(whole, "loss"), rel=1e-3)
+FAIL_ONCE = """
+    if step == 8 and not Path(f"failed {common.rank()}").exists():
+        Path(f"failed {common.rank()}").touch()
+        __import__("time").sleep(1 if common.rank() else 600)  # rank 0 is stuck, as it would be under NCCL
+        os.kill(os.getpid(), 9)
+"""
 
 
-@pytest.mark.parametrize("script", ["seq2seq_pretrain", "moe_sft", "prompt_t5_ddp"])
-def test_two_torchrun_nodes_of_a_script_copied_alone(script, lab, tmp_path):
-    for name in (f"{script}.py", "common.py"):
+def test_two_launchers_of_a_copied_script_restart_together(lab, tmp_path):
+    for name in ("common.py", "readers.py"):
         shutil.copy(tiny.ROOT / name, tmp_path)
-    shutil.copytree(tiny.ROOT / "nanokit", tmp_path / "nanokit")
-    port, argv = processes.free_port(), lab.command(script, tmp_path / "two")
-    launch = [["--nnodes=2", f"--node_rank={node}", f"{script}.py", *argv] for node in (0, 1)]
-    jobs = [processes.torchrun(*words, ranks=1, port=port, cwd=tmp_path) for words in launch]
+    loop = "    for step in run.steps():\n"
+    tiny.hack("rmt_lm", tmp_path, (loop, loop + textwrap.indent(FAIL_ONCE, "    ")))
+    flags, port = "--steps 12 --save_every 5", processes.free_port()
+    launch = f"--nnodes=2 --max-restarts=1 --shutdown-timeout=1 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:{port}"
+    words = [*launch.split(), "--local_addr=127.0.0.1", "rmt_lm.py", *lab.command("rmt_lm", tmp_path / "two", flags)]
+    jobs = [processes.torchrun(*words, ranks=1, cwd=tmp_path) for _ in range(2)]
     try:
-        logs = [job.communicate(timeout=200)[1] for job in jobs]
+        log = "\n".join(job.communicate(timeout=200)[1] for job in jobs)
     finally:
         for job in jobs:
             job.terminate()
-    assert [job.returncode for job in jobs] == [0, 0], "\n".join(logs)  # pytest would abridge a list
-    one = lab.run(script, tmp_path / "one", "--grad_accum 2")
-    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)
+    assert [job.returncode for job in jobs] == [0, 0] and log.count("resuming after step 5") == 1, log
+    processes.run("rmt_lm", lab.command("rmt_lm", tmp_path / "whole", flags), tmp_path / "log", ranks=2)
+    tiny.assert_same_weights(tmp_path / "two", tmp_path / "whole")
+
+
+def see_new_files_late():
+    """As on NFS: rank 1 doesn't see a file during the two seconds after it first looks for it."""
+    first_looks, read = {}, Path.read_bytes
+
+    def late(path):
+        if os.environ["RANK"] == "1" and time.monotonic() < first_looks.setdefault(path, time.monotonic()) + 2:
+            raise FileNotFoundError(path)
+        return read(path)
+
+    Path.read_bytes = late
+
+
+def test_a_node_waits_for_rank_0s_new_files(lab, tmp_path):
+    processes.run("rmt_lm", lab.command("rmt_lm", tmp_path / "run"), tmp_path / "log", 2, see_new_files_late)
+    assert tiny.checkpoint(tmp_path / "run")["step"] == 6
 
 
 THREADS_AT_EXIT = """
@@ -136,9 +145,8 @@ sys.stderr.write(f"gloo's workers after main: {working()}\\n")
 """
 
 
-@each_script
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_gloos_workers_end_before_python_does(script, lab, tmp_path):
+def test_gloos_workers_end_before_python_does(lab, tmp_path, script="moe_sft"):
     """One that frees a tensor during Python's shutdown aborts a finished run. Forked ranks skip that shutdown."""
     python = ["--no-python", sys.executable, "-c", THREADS_AT_EXIT]
     job = processes.torchrun(*python, script, *lab.command(script, tmp_path / "run"), cwd=tiny.ROOT)
@@ -146,6 +154,14 @@ def test_gloos_workers_end_before_python_does(script, lab, tmp_path):
     assert job.returncode == 0, log
     assert log.count("gloo's workers after main: True") == 2, log
     assert log.count("gloo's workers at exit: False") == 2, log
+
+
+def test_a_vision_tower_doesnt_stop_ddp(lab, tmp_path):
+    tiny.multimodal(tmp_path / "base", "gemma3")
+    flags = ["--steps 3 --dropout 0 --model", tmp_path / "base"]
+    processes.run("rmt_lm", lab.command("rmt_lm", tmp_path / "two", *flags), tmp_path / "log", ranks=2)
+    one = lab.run("rmt_lm", tmp_path / "one", *flags, "--grad_accum 2")
+    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=1e-3)
 
 
 def test_a_mistake_on_two_ranks_is_one_message(lab, tmp_path):

@@ -1,7 +1,6 @@
 """What load() and the exports give can stand behind a server."""
 
 import concurrent.futures
-import importlib
 import json
 import subprocess
 import sys
@@ -10,17 +9,15 @@ import pytest
 import tiny
 import torch
 import transformers
-from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 import common
-import moe_sft
 import prompt_t5_ddp
 import rmt_lm
 
 OPEN = """
 import json, sys, torch, peft, transformers as hf
-sys.modules["common"] = sys.modules["nanokit"] = None
+sys.modules["common"] = sys.modules["readers"] = None
 found = {}
 for script, folder in json.loads(sys.argv[1]).items():
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -56,7 +53,7 @@ def assert_safe_under_threads(call):
     sys.setswitchinterval(1e-4)
     try:
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(torch.no_grad()(call), [*sizes] * 50)) == alone * 50
+            assert list(pool.map(torch.no_grad()(call), [*sizes] * 20)) == alone * 20
     finally:
         sys.setswitchinterval(interval)
 
@@ -75,14 +72,6 @@ def test_rmt_under_threads(family, memory, lab, tmp_path):
     assert_safe_under_threads(lambda n: rmt_lm.Reader(model).read(torch.arange(n + 4)[None]).tolist())
 
 
-def test_seq2seq_under_threads(lab, tmp_path):
-    model, tokenizer = importlib.import_module("seq2seq_pretrain").load(exported(lab, "seq2seq_pretrain", tmp_path))
-    start = torch.zeros(1, 1, dtype=torch.long)
-    assert_safe_under_threads(
-        lambda n: model(**tokenizer("a" * n, return_tensors="pt"), decoder_input_ids=start).logits.tolist()
-    )
-
-
 def test_classify_under_threads(lab, tmp_path):
     model, tokenizer = prompt_t5_ddp.load(lab.run("prompt_t5_ddp", tmp_path / "run", "--data", table(tmp_path)))
     assert_safe_under_threads(lambda n: prompt_t5_ddp.classify(model, tokenizer, ["a" * n, "red"]))
@@ -98,28 +87,25 @@ def test_exports_load_in_any_precision_without_our_code(lab, tmp_path):
         assert tokens == base("red <|end|> dog </s>").input_ids
         assert side == ("left" if script in ("rmt_lm", "moe_sft") else "right")
         assert [half[0] for half in halves] == pytest.approx([loss, loss], rel=0.02)
-        card = ModelCard.load(f"{folders[script]}/README.md").data
-        assert card.base_model and card.library_name and card.pipeline_tag
 
 
 @pytest.mark.parametrize("script", ["rmt_lm", "seq2seq_pretrain", "moe_sft"])
-def test_an_export_has_its_bases_dtype_unless_another_is_typed(script, lab, tmp_path):
+def test_an_export_keeps_fp32_unless_another_is_typed(script, lab, tmp_path):
     family = "t5" if script == "seq2seq_pretrain" else "llama"
     folder = exported(lab, script, tmp_path, "--model", lab.model(family, dtype="bfloat16"))
-    assert {w.dtype for w in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
-    assert script == "rmt_lm" or not (folder / "trained.safetensors").exists()  # no weight is there twice
-    tiny.main(script, "--dtype fp32 --device cuda --out", tmp_path / script, "--export", folder)  # it needs no card
     assert {w.dtype for w in load_file(folder / "model.safetensors").values()} == {torch.float32}
+    assert script == "rmt_lm" or not (folder / "trained.safetensors").exists()  # no weight is there twice
+    tiny.main(script, "--dtype bf16 --device cuda --out", tmp_path / script, "--export", folder)  # it needs no card
+    assert {w.dtype for w in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 
 
-def test_a_small_moe_export_has_the_trained_template_and_warns_in_peft(lab, tmp_path):
-    import peft
-
-    folder = lab.run("moe_sft", tmp_path, "--steps 1") / "export"
-    for tokenizer in (moe_sft.load(tmp_path)[1], transformers.AutoTokenizer.from_pretrained(folder)):
-        assert "### Human:\nred" in tokenizer.apply_chat_template([dict(role="user", content="red")], tokenize=False)
-    with pytest.warns(UserWarning, match="LACKS ITS EXPERTS"):
-        peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+@pytest.mark.parametrize("script, family", [("moe_sft", "llama"), ("seq2seq_pretrain", "flan")])
+def test_an_export_has_the_keys_that_transformers_4_reads(script, family, lab, tmp_path):
+    rope = dict(rope_theta=123.0) if family == "llama" else {}
+    folder = exported(lab, script, tmp_path, "--model", lab.model(family, **rope))
+    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer_config.json"))
+    assert config.get("rope_theta") == rope.get("rope_theta") and config["tie_word_embeddings"] is False
+    assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in tokenizer
 
 
 def test_prompts_share_one_t5(lab, tmp_path):

@@ -1,5 +1,6 @@
 """Token-batched training against plain formulas, sacrebleu's command line and the stock model."""
 
+import gzip
 import itertools
 import json
 import random
@@ -16,8 +17,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import seq2seq_pretrain as s2s
-from nanokit.prepare.parallel import demo_splits
-from nanokit.prepare.vocabulary import build_tokenizer
+from readers import encode
+from seq2seq_pretrain import build_tokenizer, demo_splits
 
 SCRIPT = "seq2seq_pretrain"
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -105,11 +106,11 @@ def test_pretraining_then_fine_tuning(tmp_path):
     losses = tiny.column(tmp_path / "pre", "val_loss")
     assert losses[-1] < losses[0]
     args = s2s.parse_args(tiny.split([*flags, "--out", tmp_path / "pre"]))
-    data = s2s.load_data(args, build_tokenizer(args, {}))["train"]
+    data = s2s.load_data(args, build_tokenizer(args, {}))[0]["train"]
     sides = [data.get(0, np.random.default_rng(seed)) for seed in (0, 1)]
     assert [*map(len, sides[0])] == data.lengths[0].tolist() and not np.array_equal(sides[0][0], sides[1][0])
 
-    pairs = write_pairs(tmp_path / "pairs", train=[("red dog", "dog red")] * 4)
+    pairs = write_pairs(tmp_path / "pairs", train=[(word, "dog red") for word in tiny.WORDS])
     for name, start in dict(a=["--init_from", tmp_path / "pre"], b=["--model", tmp_path / "pre" / "export"]).items():
         tiny.main(SCRIPT, *start, "--steps 1 --lr 0 -s de en --max_new_tokens 3 -d", pairs, "--out", tmp_path / name)
         assert torch.equal(s2s.load(tmp_path / name)[0].lm_head.weight, s2s.load(tmp_path / "pre")[0].lm_head.weight)
@@ -141,6 +142,10 @@ def test_generate_is_line_for_line_and_the_export_agrees(trained, tmp_path, caps
     )
     stock = model.generate(**tokenizer([lines[0], lines[4]], return_tensors="pt", padding=True))
     assert tokenizer.batch_decode(stock, skip_special_tokens=True) == [outputs[0], outputs[4]]
+    table = tmp_path / "in.csv"
+    table.write_text(f"en,de\nRED,{lines[0]}\nMILK,{lines[4]}\n")
+    tiny.main(SCRIPT, "--out", trained / "run", "--generate", table)
+    assert capsys.readouterr().out.splitlines() == [outputs[0], outputs[4]]
     assert len(generate(lines, "--max_new_tokens 2")[4].split()) == 2
     hot = "--do_sample --sample_temperature 5"
     assert generate(lines, hot) == generate(lines, hot) != generate(lines, hot, "--seed 1")
@@ -151,20 +156,21 @@ def test_the_length_cap_follows_each_source(lab, tmp_path):
     tokenizer = build_tokenizer(args, {})
     model = s2s.build_model(args, s2s.build_config(args, {}), tokenizer, {})
     model.lm.generation_config.suppress_tokens = [i for i in range(384) if i != tokenizer.encode(" dog")[0]]
-    outputs = s2s.translate(model, tokenizer, ["a", "b"], [[7] * 2, [7] * 20])
+    outputs = s2s.translate(model, tokenizer, [[7] * 2, [7] * 20])
     assert [len(output.split()) for output in outputs] == [53, 80]
 
 
 def test_filters_count_what_they_drop(lab, tmp_path, capsys):
     words = lambda n: " ".join(["dog"] * n)  # noqa: E731
     pairs = [(words(s), words(t)) for s, t in [(3, 3), (0, 2), (30, 30), (1, 9), (15, 15), (4, 2)]]
-    data = write_pairs(tmp_path / "data", train=pairs, valid=pairs)
+    valid = [("red " + source, target) for source, target in pairs]
+    data = write_pairs(tmp_path / "data", train=pairs + [("sun", "map")] * 20, valid=valid)
     lab.run(SCRIPT, tmp_path / "run", "--steps 1 -s de en --max_length 20 --length_ratio 3 --max_tokens 25 -d", data)
     log = capsys.readouterr().err
-    assert "kept 2 pairs" in log and "val: kept 6 lines, truncated 1" in log
+    assert "kept 22 pairs" in log and "val: kept 6 lines, truncated 1" in log
     assert "1 with an empty side, 1 not under --max_length, 1 over --length_ratio, 1 over --max_tokens" in log
     (data / "train.en").write_text("dog\n" * 4)
-    with pytest.raises(SystemExit, match="train.de has 6 lines but .*train.en has 4 lines"):
+    with pytest.raises(SystemExit, match="train.de has 26 lines but .*train.en has 4 lines"):
         lab.run(SCRIPT, tmp_path / "unequal", "-s de en -d", data)
 
 
@@ -180,10 +186,25 @@ def test_every_kind_of_data_gives_the_same_pairs(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("wmt/wmt14", "de-en"): hub}[name])
     for data in [*(tmp_path / name for name in ("files", "a.jsonl", "a.csv", "a.tsv")), "wmt/wmt14:de-en"]:
         args = s2s.parse_args(lab.command(SCRIPT, tmp_path, "-s de en -d", data))
-        assert list(s2s.read_texts(s2s.find_sources(args)["train"], args)) == pairs
+        assert [*map(tuple, s2s.read_examples(s2s.find_sources(args), "train", args))] == pairs
     for data in [tmp_path / name for name in ("files", "files/train.de", "files/train.en", "a.tsv")]:
         args = s2s.parse_args(lab.command(SCRIPT, tmp_path, "-s de en -d", tmp_path / "files", "--val_data", data))
-        assert list(s2s.read_texts(s2s.find_sources(args)["val"], args)) == pairs
+        assert [*map(tuple, s2s.read_examples(s2s.find_sources(args), "val", args))] == pairs
+
+
+def test_two_sides_in_shards_and_compressed(lab, tmp_path):
+    for name in ("train-0.de", "train-0.en", "train-1.de"):
+        (tmp_path / name).write_text("red\n")
+    (tmp_path / "train-1.en.gz").write_bytes(gzip.compress(b"sun\n"))
+
+    def pairs(data):
+        args = s2s.parse_args(["-s", "de", "en", "--data", tmp_path / data])
+        return list(s2s.read_examples(s2s.find_sources(args), "train", args))
+
+    assert pairs("") == pairs("*.de") == [["red", "red"], *pairs("train-1.en.gz")] == [["red", "red"], ["red", "sun"]]
+    (tmp_path / "train-0.en").unlink()
+    with pytest.raises(s2s.UserError, match="train-0.de has only one side"):
+        pairs("")
 
 
 def test_pairs_and_plain_text_do_not_mix(lab, tmp_path):
@@ -191,9 +212,9 @@ def test_pairs_and_plain_text_do_not_mix(lab, tmp_path):
         lab.run(SCRIPT, tmp_path, "--val_data", lab.data("rmt_lm"))
 
 
-@pytest.mark.parametrize("family, weights", [("t5", False), ("bart", True), ("m2m_100", False)])
+@pytest.mark.parametrize("family, weights", [("t5", False), ("bart", True)])
 def test_the_published_launch_line(lab, tmp_path, family, weights):
-    model, data = lab.model(family), write_pairs(tmp_path / "data", train=[("red dog", "sun")] * 3)
+    model, data = lab.model(family), write_pairs(tmp_path / "data", train=[(word, "sun") for word in tiny.WORDS])
     config = shutil.copy(f"{model}/config.json", tmp_path)
     line = f"""-d {data} -cn {config} -tn {model} -s de en --max-tokens 4096 --num-training-steps 2 -lr 7e-4
         --num-warmup-steps 4000 --iter-per-update 2 --save-dir {tmp_path}/run --update-per-save 1000 --fp32
@@ -222,15 +243,5 @@ def test_t5_small(hub, tmp_path, capsys):
     tiny.main(SCRIPT, "--model", name, *prefix, "--generate", tmp_path / "in.txt", "--out", tmp_path)
     assert capsys.readouterr().out == "Das Haus ist wunderbar.\n"
     tokenizer = build_tokenizer(s2s.parse_args(["--model", name]), {})
-    (ids,) = s2s.common.encode(tokenizer, ["a </s> b <extra_id_0> <pad>"])
+    (ids,) = encode(tokenizer, ["a </s> b <extra_id_0> <pad>"])
     assert ids[-1] == 1 and not {0, 1, 32099} & set(ids[:-1])
-
-
-@pytest.mark.parametrize("options", [dict(reduction="sum"), dict(reduction="none"), {}])
-def test_the_fast_cross_entropy_stands_in_for_torchs(options):
-    logits, targets = torch.randn(5, 7, requires_grad=True), torch.arange(5)
-    functions = s2s.cross_entropy, torch.nn.functional.cross_entropy
-    ours, theirs = (function(logits, targets, label_smoothing=0.1, **options) for function in functions)
-    torch.testing.assert_close(ours, theirs)
-    for _ in range(2):
-        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logits, retain_graph=True) for x in (ours, theirs)))

@@ -9,26 +9,30 @@ import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
 import seq2seq_pretrain
-from nanokit.prepare import vocabulary
-from nanokit.score.texts import text_scores
 
 SCRIPT = "seq2seq_pretrain"
+
+
+def text_scores(outputs, references, out):
+    return seq2seq_pretrain.text_scores(outputs, [["a source", *texts] for texts in references], out)
 
 
 def loaded(lab, tmp_path, rows, *flags):
     data = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
     args = seq2seq_pretrain.parse_args([*lab.command(SCRIPT, tmp_path / "run", "--data", data), *flags])
-    tokenizer = vocabulary.build_tokenizer(args, {})
-    return seq2seq_pretrain.load_data(args, tokenizer), tokenizer
+    tokenizer = seq2seq_pretrain.build_tokenizer(args, {})
+    return seq2seq_pretrain.load_data(args, tokenizer)[0], tokenizer
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_bleu_and_rouge_are_the_libraries_on_the_predictions_file(count, lab, tmp_path, monkeypatch):
     rng = random.Random(0)
-    monkeypatch.setattr(vocabulary, "decode", lambda _, outputs, sources: [tiny.sentence(rng) for _ in outputs])
-    rows = [dict(text=tiny.sentence(rng), summary=[tiny.sentence(rng) for _ in range(count)]) for _ in range(12)]
+    monkeypatch.setattr(
+        seq2seq_pretrain, "translate", lambda _, __, sources, **___: [tiny.sentence(rng) for _ in sources]
+    )
+    rows = [dict(text=tiny.sentence(rng, 4), summary=[tiny.sentence(rng) for _ in range(count)]) for _ in range(12)]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
-    flags = ["--steps 1 --eval_examples 9 --data", data, "--val_data", data]
+    flags = ["--steps 1 --eval_examples 9 --target_list references --val_data", data]
     out = lab.run(SCRIPT, tmp_path / "run", *flags)
     lines, results = (out / "val_predictions.txt").read_text().splitlines(), tiny.results(out)
     references = [row["summary"] for row in rows[:9]]
@@ -41,12 +45,56 @@ def test_bleu_and_rouge_are_the_libraries_on_the_predictions_file(count, lab, tm
     assert results["val_rouge1"] > 5 and results["val_bleu"] > 0
 
 
-def test_scores_are_of_the_references_own_form(tmp_path, capsys):
-    assert text_scores(["- a - b"], ["- a\n- b"], tmp_path)["exact_match"] == 100
-    marked = text_scores(["sun@@ light road@@ map a b c"], ["sun@@ light road@@ side a b c"], tmp_path)
-    assert marked == text_scores(["sunlight roadmap a b c"], ["sunlight roadside a b c"], tmp_path)
-    assert "@@ marks" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "tokenised, plain",
+    [
+        ("sun@@ light road@@ map a b c", "sunlight roadmap a b c"),
+        ("it isn &apos;t a well @-@ lit &amp; wide road .", "it isn't a well-lit & wide road."),
+    ],
+)
+def test_tokenised_references_are_scored_as_words(tokenised, plain, tmp_path):
+    ours, theirs = (text_scores([text.replace("road", "way")], [[text]], tmp_path) for text in (tokenised, plain))
+    assert ours == theirs and 0 < ours["bleu"] < 100
+
+
+def test_rouge_in_any_script_and_sentence_by_sentence(tmp_path):
     assert text_scores(["the dogs ran"], [["a cat", "dog ran the"]], tmp_path)["rouge1"] == 100  # with stemming
+    for output, reference in [
+        ("кот спит", "кот ест"),
+        ("ο σκύλος", "ο γάτος"),
+        ("猫睡", "猫吃"),
+        ("बिल्ली सोती", "बिल्ली खाती"),
+    ]:
+        assert text_scores([output], [[reference]], tmp_path)["rouge1"] == 50
+    lines = ["Ann left early.", "Bob stayed at home."]
+    scores = text_scores([" ".join(lines[::-1])], [["\n".join(lines)]], tmp_path)
+    stock = RougeScorer(["rougeL", "rougeLsum"], use_stemmer=True).score("\n".join(lines), "\n".join(lines[::-1]))
+    assert [scores[name] for name in stock] == pytest.approx([100 * score.fmeasure for score in stock.values()])
+
+
+def test_a_list_is_not_guessed_at(lab, tmp_path):
+    rows = [dict(source=[word, "dog"], target=["sun", "", None, "map"]) for word in tiny.WORDS]
+    with pytest.raises(seq2seq_pretrain.UserError, match="--source_list turns .* --source_list parts"):
+        loaded(lab, tmp_path, rows)
+    with pytest.raises(seq2seq_pretrain.UserError, match="--target_list references .* --target_list parts"):
+        loaded(lab, tmp_path, rows, "--source_list", "parts")
+    for kinds, joint, targets in [("parts parts", " ", ["sun map"]), ("turns references", " | ", ["sun", "map"])]:
+        data, _ = loaded(lab, tmp_path, rows, *"--source_list {} --target_list {}".format(*kinds.split()).split())
+        ((source, *references),) = data["val"].texts
+        assert source == f"{source.split()[0]}{joint}dog" and references == targets
+
+
+def test_a_row_for_each_reference_is_one_line(lab, tmp_path):
+    rows = [dict(source=source, target=target) for source in ("red", "dog") for target in ("sun", "map", "tree")]
+    scored = tiny.write_jsonl(tmp_path / "scored.jsonl", rows)
+    data, _ = loaded(lab, tmp_path, [dict(source="milk", target="road")], "--val_data", scored)
+    assert data["val"].texts == [["red", "sun", "map", "tree"], ["dog", "sun", "map", "tree"]]
+
+
+def test_losing_over_a_tenth_of_the_pairs_to_their_length_is_refused(lab, tmp_path):
+    rows = [dict(source=f"{word} " * (3 if i % 4 else 30), target="sun") for i, word in enumerate(tiny.WORDS)]
+    with pytest.raises(seq2seq_pretrain.UserError, match="too long, and would be dropped: .*--truncate_sources"):
+        loaded(lab, tmp_path, rows, "--max_length", "20")
 
 
 def test_pairs_in_a_text_file_are_not_taken_for_plain_text(lab, tmp_path):

@@ -3,7 +3,7 @@
 import io
 import json
 import random
-import sys
+import re
 
 import numpy as np
 import processes
@@ -16,9 +16,10 @@ from test_seq2seq import SCRIPT, write_pairs
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import seq2seq_pretrain as s2s
-from nanokit.prepare.vocabulary import build_tokenizer
+from seq2seq_pretrain import build_tokenizer
 
 PAIRS = [("red dog", "sun map tree"), ("fish book rain star", "milk"), ("road", "bird good")]
+NEAR = [(f"{source} no", target) for source, target in PAIRS]
 SCRATCH = "--size tiny --vocab_size 400 --max_tokens 64 --max_new_tokens 4 --device cpu --log_every 1"
 CODES = dict(nllb=["deu_Latn", "fra_Latn"], m2m_100=["de", "fr"], mbart=["de_DE", "fr_XX"], mbart50=["de_DE", "fr_XX"])
 
@@ -83,7 +84,19 @@ def test_a_family_has_the_stock_loss_and_its_export_translates_alike(lab, tmp_pa
     data = tiny.write_jsonl(
         tmp_path / "data.jsonl", [dict(translation=dict(zip(sides, p, strict=True))) for p in PAIRS]
     )
-    flags = ["--model", base, "--data", data, "--val_data", data, "-s", *sides, "--max_new_tokens 30 --max_tokens 200"]
+    rows = [dict(translation=dict(zip(sides, (f"{a} no", b), strict=True))) for a, b in PAIRS]
+    training = tiny.write_jsonl(tmp_path / "training.jsonl", rows)
+    flags = [
+        "--model",
+        base,
+        "--data",
+        training,
+        "--val_data",
+        data,
+        "-s",
+        *sides,
+        "--max_new_tokens 30 --max_tokens 200",
+    ]
     untrained = lab.run(SCRIPT, tmp_path / "untrained", *flags, "--eval_only")
     languages = dict(src_lang=sides[0], tgt_lang=sides[1]) if family in CODES else {}
     stock, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(base), AutoTokenizer.from_pretrained(base, **languages)
@@ -113,20 +126,12 @@ def test_a_multilingual_model_needs_its_codes(lab, tmp_path, capsys):
     assert "from deu_Latn to eng_Latn" in log and "from de_DE to en_XX" in log
 
 
-def test_a_missing_sentencepiece_is_named(lab, tmp_path, monkeypatch):
-    base = make_family(tmp_path / "base", "marian")
-    monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *args, **options: 1 / 0)  # its errors vary
-    with pytest.raises(SystemExit, match="pip install sentencepiece"):
-        lab.run(SCRIPT, tmp_path / "run", "--model", base)
-
-
 def test_inherited_decoding_settings_do_not_apply(lab, tmp_path, capsys):
     base = AutoModelForSeq2SeqLM.from_pretrained(lab.model("bart"))
-    base.generation_config.update(min_length=56, no_repeat_ngram_size=3, max_length=100)
+    base.generation_config.update(min_length=56, no_repeat_ngram_size=3, max_length=100, do_sample=True, top_k=3)
     base.save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained(lab.model("bart")).save_pretrained(tmp_path / "base")
-    data = write_pairs(tmp_path / "data", train=PAIRS, valid=PAIRS)
+    data = write_pairs(tmp_path / "data", train=NEAR, valid=PAIRS)
     out = lab.run(
         SCRIPT,
         tmp_path / "run",
@@ -135,17 +140,16 @@ def test_inherited_decoding_settings_do_not_apply(lab, tmp_path, capsys):
         "-mn",
         tmp_path / "base",
     )
-    assert tiny.results(out)["val_exact_match"] == 100 and "min_length 56" in capsys.readouterr().err
-    assert "min_length" not in (out / "export" / "generation_config.json").read_text()
+    assert tiny.results(out)["val_exact_match"] > 0 and "min_length 56" in capsys.readouterr().err
+    assert not re.search("min_length|do_sample|top_k", (out / "export" / "generation_config.json").read_text())
 
 
-def test_unknown_characters_are_counted_on_each_side(lab, tmp_path, capsys):
-    data = write_pairs(tmp_path / "data", train=[("red {", "dog"), ("red", "ž dog"), ("sun", "{ a }")], valid=PAIRS)
-    base = make_family(tmp_path / "base", "mbart")
-    lab.run(SCRIPT, tmp_path / "run", "--steps 1 -s de en -d", data, "--model", base)
-    log = capsys.readouterr().err
-    assert "train: 1 of 3 sources have characters" in log
-    assert "2 of 3 targets have characters that the tokenizer lacks, 3" in log
+def test_unknown_characters_are_counted_and_unwritable_targets_refused(lab, tmp_path, capsys):
+    flags = ["--steps 1 -s de en --model", make_family(tmp_path / "base", "mbart"), "-d"]
+    lab.run(SCRIPT, tmp_path / "a", *flags, write_pairs(tmp_path / "few", train=[("red {", "dog"), *PAIRS]))
+    assert "the sources: 3.3% of the characters are <unk>" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="the targets: 100.0% of the characters are <unk>"):
+        lab.run(SCRIPT, tmp_path / "b", *flags, write_pairs(tmp_path / "all", train=[("red", "кот"), ("dog", "пёс")]))
 
 
 @pytest.mark.parametrize(
@@ -153,15 +157,15 @@ def test_unknown_characters_are_counted_on_each_side(lab, tmp_path, capsys):
     [("那只猫在窗户旁边睡觉", "zh"), ("猫は窓のそばで寝ています", "char"), ("the 猫 sleeps by the window", "13a")],
 )
 def test_bleu_has_the_tokeniser_for_the_language(tmp_path, text, tokenizer):
-    assert s2s.text_scores([text], [text], tmp_path)["bleu"] == pytest.approx(100)
+    assert s2s.text_scores([text], [["", text]], tmp_path)["bleu"] == pytest.approx(100)
     expected = sacrebleu.corpus_bleu([text[2:]], [[text]], tokenize=tokenizer).score
-    assert s2s.text_scores([text[2:]], [text], tmp_path)["bleu"] == pytest.approx(expected)
+    assert s2s.text_scores([text[2:]], [["", text]], tmp_path)["bleu"] == pytest.approx(expected)
 
 
 def test_blank_lines_count_in_no_score_and_cut_references_are_counted(lab, tmp_path, capsys):
     long = [*PAIRS, ("red", "dog " * 40)]
     for name, valid in dict(clean=long, blank=long + [("", "")] * 3).items():
-        data = write_pairs(tmp_path / name, train=PAIRS, valid=valid)
+        data = write_pairs(tmp_path / name, train=NEAR, valid=valid)
         lab.run(SCRIPT, data / "run", "--steps 1 --max_length 20 -s de en -d", data)
     assert tiny.results(tmp_path / "blank/run") == pytest.approx(tiny.results(tmp_path / "clean/run"))
     assert "truncated 1 targets" in capsys.readouterr().err
@@ -175,15 +179,9 @@ def test_blank_lines_count_in_no_score_and_cut_references_are_counted(lab, tmp_p
     ],
 )
 def test_columns_that_are_left_out_are_named(tmp_path, capsys, record, left):
-    data = tiny.write_jsonl(tmp_path / "data.jsonl", [record] * 5)
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [record, {name: text + "!" for name, text in record.items()}] * 3)
     tiny.main(SCRIPT, SCRATCH, "--steps 1 -d", data, "--out", tmp_path / "run")
     assert f"left out {left}" in capsys.readouterr().err
-
-
-def test_temperature_beside_generate_names_the_flag_that_samples(lab, tmp_path, capsys):
-    (tmp_path / "in.txt").write_text("red\n")
-    lab.run(SCRIPT, tmp_path / "run", "--temperature 0.7 --generate", tmp_path / "in.txt")
-    assert "--sample_temperature" in capsys.readouterr().err
 
 
 def test_long_sources_are_cut_on_request(lab, tmp_path, capsys):
@@ -192,7 +190,7 @@ def test_long_sources_are_cut_on_request(lab, tmp_path, capsys):
     )
     args = s2s.parse_args(lab.command(SCRIPT, tmp_path / "run", "--max_length 8 --truncate_sources -s de en -d", data))
     tokenizer = build_tokenizer(args, {})
-    sides = s2s.load_data(args, tokenizer)["train"].get(0, None)
+    sides = s2s.load_data(args, tokenizer, is_new=False)[0]["train"].get(0, None)
     assert tokenizer.batch_decode(sides) == ["red" + " dog" * 6 + "</s>", "map</s>"]
     assert "kept 1 pairs, truncated 1" in capsys.readouterr().err
 

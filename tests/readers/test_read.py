@@ -11,12 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import common
-from nanokit.read.records import read_rows
-from nanokit.read.text import read_lines
+import readers
+from readers import read_lines
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 LINE = st.text(st.sampled_from("ab ,;\t\"'é中\u2028\x0c\x85\\{["), max_size=12)
+
+
+def read_rows(path, columns=()):
+    return readers.read_rows(readers.Files([path]), columns)
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +42,7 @@ def test_lines_survive_any_way_of_saving(save, lines, encoding, end, zipped):
 
 
 def test_stray_returns_old_encodings_and_damage(save, capsys):
+    common.SAID.clear()
     assert list(read_lines(save("a\rb\nc"))) == ["a\rb", "c"]
     assert list(read_lines(save("café\n“ok”\n".encode("cp1252")))) == ["café", "“ok”"]
     assert "Windows-1252" in capsys.readouterr().err
@@ -103,7 +108,7 @@ def test_a_bad_row_is_named(save, content, message):
 
 
 def test_the_record_limit(save, monkeypatch):
-    monkeypatch.setattr("nanokit.read.text.MAX_RECORD", 50)
+    monkeypatch.setattr("readers.MAX_RECORD", 50)
     for content in (json.dumps(dict(text="a" * 60)), "text,label\n" + "a" * 60 + ",1\n"):
         with pytest.raises(common.UserError, match="at most|oversized"):
             list(read_rows(save(content), ["text"]))

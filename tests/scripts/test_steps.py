@@ -1,4 +1,6 @@
-"""The example order, the schedules, dropout and Muon."""
+"""The example order, the schedules, dropout, the sparse block and Muon."""
+
+import copy
 
 import pytest
 import torch
@@ -7,9 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import common
-from nanokit.muon import Muon
-from nanokit.speed import Dropout, use_faster_dropout
-from nanokit.steps import learning_rate, order
+from common import Dropout, Muon, learning_rate, order
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
@@ -34,13 +34,32 @@ def test_schedules_equal_transformers(name):
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    model = torch.nn.Sequential(torch.nn.Dropout(0.2))
-    use_faster_dropout(model)
+    model = Dropout(0.2)
     x = torch.ones(100_000, requires_grad=True)
     y = model(x)
     y.sum().backward()
-    assert isinstance(model[0], Dropout) and y.unique().tolist() == [0, 1.25] and torch.equal(x.grad, y)
+    assert y.unique().tolist() == [0, 1.25] and torch.equal(x.grad, y)
     assert y.mean().item() == pytest.approx(1, abs=0.01) and torch.equal(model.eval()(x), x)
+
+
+@pytest.mark.parametrize("dropout, frozen, shift", [(0.0, True, 0.3), (0.3, False, 0.3), (0.3, False, 0.0)])
+def test_the_sparse_block_equals_t5s_own(dropout, frozen, shift):
+    stock = transformers.models.t5.modeling_t5.T5DenseActDense(transformers.T5Config(d_model=16, d_ff=64))
+    torch.manual_seed(0)
+    stock.wi.weight.data.normal_(std=0.2)
+    stock.dropout = Dropout(dropout)
+    stock.wi.weight.data -= shift  # then most of the ReLU's inputs are below zero
+    ours = copy.deepcopy(stock.requires_grad_(not frozen))
+    ours.__class__ = common.SparseBlock
+    x, found = torch.rand(3, 7, 16, requires_grad=True), []
+    x.data[0, :3] -= 0.5
+    x.data[1, 2] = 0  # a row with no nonzeros
+    for block in (stock, ours):
+        torch.manual_seed(0)
+        y = block(x)
+        found.append([y, *torch.autograd.grad(y.square().sum(), [x, *([] if frozen else block.parameters())])])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert ("EmbeddingBag" in str(y.grad_fn.next_functions)) == (shift > 0) and y.any()
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])

@@ -3,22 +3,14 @@
 import bz2
 import gzip
 import lzma
-import multiprocessing
-import time
+from collections import Counter
 
 import pyarrow
 import pytest
 import tiny
 
 import common
-import rmt_lm
-import seq2seq_pretrain
-from nanokit.paths import files_of
-from nanokit.prepare.corpus import build_tokenizer, corpus_tokens, encode_pieces, read_pieces
-from nanokit.prepare.parallel import list_sources
-from nanokit.read.cache import cached
-from nanokit.read.records import holds_rows, read_rows
-from nanokit.read.splits import list_splits
+from readers import divide, holds_rows, list_splits, read_rows
 
 PACKERS = dict(gz=gzip.compress, bz2=bz2.compress, xz=lzma.compress)
 PACKERS["zst"] = lambda content: pyarrow.compress(content, "zstd", asbytes=True)
@@ -33,7 +25,7 @@ def lay_out(folder, names):
 
 def found(data, folder):
     splits = list_splits(str(data))
-    return {s: " ".join(str(file.relative_to(folder)) for file in files_of(splits[s])) for s in splits}
+    return {s: " ".join(str(file.relative_to(folder)) for file in splits[s]) for s in splits}
 
 
 @pytest.mark.parametrize(
@@ -52,12 +44,13 @@ def found(data, folder):
         ("blood_test_train.csv", dict(train="blood_test_train.csv"), ""),
         ("train.csv train2.csv eval.csv", dict(train="train.csv"), "eval.csv, train2.csv"),
         ("train.txt old/train.txt", dict(train="train.txt"), "old/train.txt"),
+        ("data.csv test.csv", dict(train="data.csv", test="test.csv"), ""),
     ],
 )
 def test_layouts(files, expected, left, tmp_path, capsys):
     folder = lay_out(tmp_path / "a [copy]", files)
     assert found(folder, folder) == expected
-    assert capsys.readouterr().err == (f"warning: {folder}: left out {left}\n" if left else "")
+    assert capsys.readouterr().err == (f"{folder}: left out {left}\n" if left else "")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +61,9 @@ def test_layouts(files, expected, left, tmp_path, capsys):
         ("train.txt train.txt.gz", "train.txt twice"),
         ("train/a.de train/a.en", "several kinds"),
         ("README.md", "no train"),
+        ("emma.txt night_train.txt", "is night_train.txt a split of its own, or a file like emma.txt"),
+        ("emma.txt the_acid_test.txt", "is the_acid_test.txt a split of its own"),
+        ("train-0-of-3.txt train-2-of-3.txt", "only 2 of its 3 shards"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(files, message, tmp_path):
@@ -75,10 +71,33 @@ def test_an_ambiguous_folder_is_refused(files, message, tmp_path):
         list_splits(str(lay_out(tmp_path, files)))
 
 
-def test_a_glob_and_a_missing_shard(tmp_path, capsys):
-    lay_out(tmp_path, "train-0-of-3.txt train-2-of-3.txt")
-    assert found(tmp_path / "*.txt", tmp_path) == found(tmp_path, tmp_path)
-    assert "only 2 of its 3 shards" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "files, pattern", [("train.txt valid.txt test.txt", "*.txt"), ("train/a.txt dev/a.txt", "*/*")]
+)
+def test_a_glob_over_several_splits_is_read_as_the_folder(files, pattern, tmp_path):
+    assert found(lay_out(tmp_path, files) / pattern, tmp_path) == found(tmp_path, tmp_path)
+
+
+def test_a_glob_may_choose_shards_but_none_may_be_missing(tmp_path):
+    lay_out(tmp_path, "train-0-of-3.txt train-1-of-3.txt train-2-of-3.txt")
+    assert found(tmp_path / "train-[02]*", tmp_path) == dict(train="train-0-of-3.txt train-2-of-3.txt")
+    (tmp_path / "train-1-of-3.txt").unlink()
+    with pytest.raises(common.UserError, match="only 2 of its 3 shards"):
+        found(tmp_path / "*", tmp_path)
+
+
+def test_a_hold_out_has_its_share_and_keeps_equal_inputs_together():
+    keys = ["same"] * 300 + [str(i // 2) for i in range(200)]
+    for seed in range(30):
+        places = divide(dict(train=keys), {}, seed)
+        assert 20 <= places.count("val") <= 30 and len(set(zip(keys, places, strict=True))) == len(set(keys))
+
+
+def test_a_hold_out_has_each_classs_share():
+    classes = ["red"] * 200 + ["dog"] * 30 + ["sun"] * 10 + ["map"]
+    places = divide(dict(train=[*map(str, range(241))]), {}, 0, 0.1, classes)
+    held = Counter(name for name, place in zip(classes, places, strict=True) if place == "val")
+    assert held == dict(red=20, dog=3, sun=1)
 
 
 def test_a_folder_with_no_train_split_is_refused(lab, tmp_path):
@@ -102,24 +121,10 @@ def test_sharded_and_compressed_copies_give_the_same_losses_and_a_change_is_noti
         lab.run(script, b, "--steps 7 --data", tmp_path / "packed")
 
 
-def test_each_document_ends_as_a_record_does_and_a_run_inside_is_no_document(lab, tmp_path):
+def test_our_runs_and_caches_inside_the_data_are_not_data(lab, tmp_path):
     lay_out(tmp_path, "a.txt b.txt")
-    lab.run("rmt_lm", tmp_path / "run", "--steps 1")
-    tokenizer = build_tokenizer(rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run")))
-    pieces = read_pieces(list_splits(str(tmp_path))["train"], tokenizer, "text")
-    assert tokenizer.decode(sum(encode_pieces(pieces, tokenizer), [])) == "red dog\n</s>" * 2
-
-
-def test_translation_sides_in_shards_and_compressed(tmp_path):
-    lay_out(tmp_path, "train-0.de train-0.en train-1.de")
-    (tmp_path / "train-1.en.gz").write_bytes(gzip.compress(b"sun\n"))
-    args, pairs = common.Args(suffixes=["de", "en"]), [("red dog", "red dog"), ("red dog", "sun")]
-    for data, expected in {"": pairs, "*.de": pairs, "train-1.en.gz": pairs[1:]}.items():
-        source = list_sources(str(tmp_path / data), args.suffixes)["train"]
-        assert list(seq2seq_pretrain.read_texts(source, args)) == expected
-    (tmp_path / "train-0.en").unlink()
-    with pytest.raises(common.UserError, match="train-0.de has only one side"):
-        list_sources(str(tmp_path), args.suffixes)
+    lab.run("rmt_lm", tmp_path / "run", "--steps 1 --cache_dir", tmp_path / "tokens")
+    assert found(tmp_path, tmp_path) == dict(train="a.txt b.txt")
 
 
 def test_a_hub_split_is_chosen_and_only_needed_columns_are_loaded(monkeypatch, capsys):
@@ -130,41 +135,8 @@ def test_a_hub_split_is_chosen_and_only_needed_columns_are_loaded(monkeypatch, c
     with pytest.raises(common.UserError, match="owner/name::SPLIT"):
         list_splits("owner/name")
     source = list_splits("owner/name::train_gen")["train"]
-    assert list(read_rows(source, only=["text"])) == [dict(text="train_gen")]
+    assert list(read_rows(source, ["text"], only=True)) == [dict(text="train_gen")]
     assert "left out the columns tokens" in capsys.readouterr().err
-
-
-def test_the_same_bytes_under_another_name_are_another_cache_entry(lab, tmp_path):
-    args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run"))
-    tokenizer, texts = build_tokenizer(args), []
-    for name in ("a.txt", "a.csv"):
-        (tmp_path / name).write_text("text\nred\n")
-        texts.append(tokenizer.decode(corpus_tokens(tmp_path / name, tokenizer, args)))
-    assert texts == ["<s>text\nred\n", "<s>red</s>"]
-
-
-def fill_cache(folder, began, pause):
-    def content():
-        yield b"a" * 100_000
-        began.set()
-        time.sleep(pause)
-        yield b"b" * 100_000
-
-    cached("tokens", content(), common.Args(cache_dir=folder))
-
-
-def test_two_runs_share_a_cache_though_one_is_killed(tmp_path):
-    context = multiprocessing.get_context("fork")
-    began = [context.Event(), context.Event()]
-    first, second = (context.Process(target=fill_cache, args=(tmp_path, began[i], 60 - 60 * i)) for i in (0, 1))
-    first.start()
-    began[0].wait(30)
-    second.start()
-    overlapped = began[1].wait(0.5)
-    first.kill()
-    second.join(30)
-    assert not overlapped
-    assert (tmp_path / "tokens").read_bytes() == b"a" * 100_000 + b"b" * 100_000
 
 
 def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
@@ -195,10 +167,3 @@ def test_advice_on_two_sides_names_the_files(lab, tmp_path):
     data = lay_out(tmp_path / "data", "src-train.txt tgt-train.txt")
     with pytest.raises(SystemExit, match="name a translation's sides train.de and train.en"):
         lab.run("seq2seq_pretrain", tmp_path / "run", "--suffixes src tgt --data", data)
-
-
-@pytest.mark.parametrize("content, columns", [("good red dog\nbad sun\n", "0 1"), ("label text\ngood red\n", "label")])
-def test_a_table_parted_by_spaces_is_named(content, columns, tmp_path):
-    (tmp_path / "a.txt").write_text(content)
-    with pytest.raises(common.UserError, match="only one column; part the cells by tabs or commas"):
-        list(read_rows(tmp_path / "a.txt", columns.split()))

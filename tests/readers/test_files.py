@@ -8,8 +8,7 @@ import pytest
 import tiny
 
 import common
-from nanokit.read.records import read_rows
-from nanokit.read.text import read_lines
+from readers import Files, read_lines, read_rows
 
 TURNS = [dict(role="user", content="a"), dict(role="assistant", content="b")]
 TWO = [dict(text="a", label="1"), dict(text="b", label="2")]
@@ -17,7 +16,7 @@ TWO = [dict(text="a", label="1"), dict(text="b", label="2")]
 
 def rows(tmp_path, name, content, columns="text label"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_rows(tmp_path / name, columns.split()))
+    return list(read_rows(Files([tmp_path / name]), columns.split()))
 
 
 @pytest.mark.parametrize(
@@ -56,9 +55,11 @@ def test_files_that_are_read(name, content, columns, expected, tmp_path):
         ('{"text": {"0": "a", "1": "b"}}', "text", 'orient="records"'),
         ("Hi, Al.\tA, b.\nYes, do.\tC, d.\tnote\nNo, sir.\tE, f.\n", "0 1", "a.txt:2: 3 cells under 2 columns"),
         ('text\tlabel\nshort\n"a\t1\nb\t2\nc"\t3\n', "text", "a.txt:3: a quote opens a cell"),
+        ('{"train": [["a", "b"]], "test": [["c", "d"]]}', "text", "holds whole splits: save each as a file"),
+        ("good red dog\nbad sun\n", "0 1", "only one column; part the cells by tabs or commas"),
         (gzip.compress(b"text\na\n" * 99)[:-9], "text", "can't read .*a.txt"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_files_that_are_refused(content, columns, message, tmp_path):
     with pytest.raises(common.UserError, match=message):
@@ -67,7 +68,7 @@ def test_files_that_are_refused(content, columns, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_text_that_spans_many_blocks(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr("nanokit.read.text.BLOCK", 256)
+    monkeypatch.setattr("readers.BLOCK", 256)
     lines = ["plain " * n for n in range(30)] + ["x" * 255, "Le café est fermé le dimanche, mais ouvert demain."] * 9
     (tmp_path / "a.txt").write_bytes("".join(line + "\r\n" for line in lines).encode(encoding))
     assert list(read_lines(tmp_path / "a.txt")) == lines
@@ -75,19 +76,19 @@ def test_text_that_spans_many_blocks(encoding, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name, start", [("a.jsonl", '{"text": "'), ("a.txt", '[{"text": "'), ("a.csv", "text\n")])
 def test_the_record_limit_is_kept_while_reading(name, start, tmp_path, monkeypatch):
-    monkeypatch.setattr("nanokit.read.text.MAX_RECORD", 2**20)
+    monkeypatch.setattr("readers.MAX_RECORD", 2**20)
     (tmp_path / name).write_bytes(gzip.compress(start.encode() + b"a" * 2**26, 1))
     tracemalloc.start()
     with pytest.raises(common.UserError, match="at most 1,048,576 characters"):
-        list(read_rows(tmp_path / name, ["text"]))
+        list(read_rows(Files([tmp_path / name]), ["text"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**24
 
 
 def test_an_array_on_one_line_may_be_longer_than_a_record(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanokit.read.text.MAX_RECORD", 100)
-    monkeypatch.setattr("nanokit.read.text.BLOCK", 7)
+    monkeypatch.setattr("readers.MAX_RECORD", 100)
+    monkeypatch.setattr("readers.BLOCK", 7)
     records = [dict(text="é" * (n % 9), n=n, ok=True) for n in range(500)]
     assert rows(tmp_path, "a.json", json.dumps(records)) == records
 
@@ -95,12 +96,12 @@ def test_an_array_on_one_line_may_be_longer_than_a_record(tmp_path, monkeypatch)
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
 def test_special_tokens_and_unread_columns_are_named_at_every_start(script, lab, tmp_path, capsys):
     names = dict(seq2seq_pretrain=("source", "target"), moe_sft=("prompt", "completion")).get(script, ("text", "label"))
-    records = [{names[0]: "red dog </s> sun map", names[1]: "yes", "idx": 1, "row_id": 1}] * 30
+    records = [{names[0]: f"red dog </s> sun {i}", names[1]: "yes", "idx": 1, "row_id": 1} for i in range(30)]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", records)
     for steps in (1, 2):
-        lab.run(script, tmp_path / "run", f"--steps {steps} --data", data, "--val_data", data)
+        lab.run(script, tmp_path / "run", f"--steps {steps} --data", data)
         log = capsys.readouterr().err
-        assert "</s> 30 times" in log and "row_id" in log.split("left out")[1].split("\n")[0]
+        assert "spells out </s>" in log and "row_id" in log.split("left out")[1].split("\n")[0]
 
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
@@ -108,7 +109,7 @@ def test_the_tokenizer_never_sees_much_of_a_huge_record(script, lab, tmp_path, m
     from transformers import PreTrainedTokenizerBase
 
     names = dict(seq2seq_pretrain=("source", "target"), moe_sft=("completion", "prompt")).get(script, ("text", "label"))
-    data = tiny.write_data(tmp_path / "data", script if script != "rmt_lm" else "prompt_t5_ddp")
+    data = tiny.write_data(tmp_path / "data", script if script != "rmt_lm" else "prompt_t5_ddp", train=20)
     with open(data / "train.jsonl", "a") as file:
         file.write(json.dumps({names[0]: "red dog " * 2**16, names[1]: "sun"}))
     call, sizes = PreTrainedTokenizerBase.__call__, []
@@ -118,5 +119,5 @@ def test_the_tokenizer_never_sees_much_of_a_huge_record(script, lab, tmp_path, m
         return call(tokenizer, text, **options)
 
     monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", watched)
-    lab.run(script, tmp_path / "run", "--steps 1 --data", data)
-    assert 2**13 < max(sizes) < 2**18
+    lab.run(script, tmp_path / "run", "--steps 1 --data", data, *["--max_length 99"] * (script == "moe_sft"))
+    assert 2**13 < max(sizes) <= 2**18

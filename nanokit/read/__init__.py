@@ -1,1 +1,0 @@
-"""Users' files, read alike for all four scripts."""

@@ -1,0 +1,46 @@
+"""docs/get_data.py, against a mirror of made-up files on loopback."""
+
+import functools
+import hashlib
+import http.server
+import json
+import runpy
+import threading
+from pathlib import Path
+
+import pytest
+import tiny
+
+STORY = "1 Al ran home.\n2 Where is Al? \thome\t1\n3 Bo hid.\n4 Who hid?\tBo\t3\n"
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    script = runpy.run_path(str(tiny.ROOT / "docs/get_data.py"))
+    source = script["SETS"]["qa1"]
+    (tmp_path / source.folder).mkdir(parents=True)
+    for name, text in zip(source.files, [STORY * 251, STORY], strict=True):
+        (tmp_path / source.folder / name).write_text(text)
+        source.files[name] = hashlib.sha256(text.encode()).hexdigest()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield lambda name: script["main"]([name, "--base_url", f"http://127.0.0.1:{server.server_port}"])
+        server.shutdown()
+
+
+def test_a_question_gets_the_earlier_facts_of_its_story(mirror, capsys):
+    mirror("qa1")
+    train, valid, test = ([*map(json.loads, open(f"data/babi/qa1/{s}.jsonl"))] for s in ("train", "valid", "test"))
+    first = dict(input="Al ran home.", question="Where is Al?", target="home")
+    assert train == test == valid[-2:] == [first, dict(input="Al ran home. Bo hid.", question="Who hid?", target="Bo")]
+    assert len(valid) == 500 and "CC BY 3.0" in capsys.readouterr().err
+
+
+def test_a_wrong_or_missing_download_is_refused_and_leaves_no_file(mirror, tmp_path):
+    next(tmp_path.rglob("*_test.txt")).write_text(STORY[:-5])
+    with pytest.raises(SystemExit, match="qa1_single-supporting-fact_test.txt is damaged"):
+        mirror("qa1")
+    with pytest.raises(SystemExit, match="can't download .*2600-0.txt"):
+        mirror("war_and_peace")
+    assert not Path("data").exists()

@@ -662,9 +662,8 @@ class Parser(argparse.ArgumentParser):
 
         named = [word.split("=")[0] for word in words if word.startswith("-")]
         theirs = [flag for flag in named if flag in sum(self.spellings.values(), self.plumbing)]
-        differing = [
-            f"--{name} {paper[name]}" for name in paper if name not in given and vars(args)[name] != paper[name]
-        ]
+        left_out = [name for name in paper if name not in given]
+        differing = [f"--{name} {paper[name]}" for name in left_out if vars(args)[name] != paper[name]]
         if theirs and differing and "paper" not in given:
             warn(f"{theirs[0]} is the authors' flag, but our defaults differ. --paper would set {', '.join(differing)}")
         if ignored := [flag for flag in named if flag in self.plumbing]:
@@ -1052,17 +1051,10 @@ class Run:
         if self.source and self.source.with_name("last.pt").exists() and not trained_on:
             trained_on = read_checkpoint(self.source.with_name("last.pt")).get("data")
         if self.resuming and trains(self.args) and self.data != trained_on and self.saved["version"] == VERSION:
-            raise UserError(
-                f"--data or --val_data is not what {self.out} was trained on: pass --restart, or change --out"
-            )
-        if (
-            self.resuming
-            and self.data != trained_on
-            and about.get("hold_out") not in (None, self.notes.get("hold_out"))
-        ):
-            problem = (
-                "the data, or how it is read, has changed since training, so its hold-out may have been trained on"
-            )
+            raise UserError(f"--data or --val_data is not what {self.out} was trained on: pass --restart")
+        is_new_hold_out = about.get("hold_out") not in (None, self.notes.get("hold_out"))
+        if self.resuming and self.data != trained_on and is_new_hold_out:
+            problem = "the data, or how it is read, has changed, so its hold-out may have been trained on"
             raise UserError(f"{problem}: name the data to score with --val_data")
         if trains(self.args):
             self.notes |= dict(hold_out=about.get("hold_out"), files=about["files"]["train"])
@@ -1076,9 +1068,8 @@ class Run:
         self.model = model
         self.tokenizer = tokenizer
         # A checkpoint has all that trains, and all else that loading the base model wouldn't bring back.
-        ours = {
-            name for name, w in named_weights(model).items() if w.requires_grad or w.numel() and w not in model.stock
-        }
+        weights = named_weights(model)
+        ours = {name for name, w in weights.items() if w.requires_grad or w.numel() and w not in model.stock}
         self.to_save = ours | self.saved.get("model", {}).keys()
 
     def start(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, **also: Tensor) -> None:
@@ -1443,9 +1434,8 @@ def write_run_json(run: Run, folder: Path, tensors: dict[str, Tensor], flags: di
     for name, text in run.source_code.items() if run.args.export else []:
         (folder / name).write_text(text, encoding="utf-8")
     files = sorted({EXPORT_FLAGS, *(file.name for file in folder.iterdir())})
-    header |= dict(
-        step=run.weights["step"], args=args | dict(init_from=None) | flags, run=run.notes["run"], files=files
-    )
+    header["args"] = args | dict(init_from=None) | flags
+    header |= dict(step=run.weights["step"], run=run.notes["run"], files=files)
     (folder / EXPORT_FLAGS).write_text(json.dumps(header | more, indent=1), encoding="utf-8")
 
 

@@ -68,6 +68,7 @@ class Experts(nn.Module):
         self.down = nn.Parameter(down)
         self.up = nn.Parameter(up)
         self.choices: list[tuple[Tensor, Tensor]] | None = None  # recorded for the balance loss, while `collecting`
+        self.sorts = False  # see `sort_on_cpu`
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         """`x` is the feed-forward block's input and `h` its output, both (N, d)."""
@@ -80,7 +81,8 @@ class Experts(nn.Module):
 
         dropped = self.dropout(self.reads(x, h))
         weights = (self.scale * gates).to(self.up.dtype)
-        added = self.mix(dropped, weights, chosen)  # (N, d)
+        mix = self.mix_sorted if self.sorts else self.mix
+        added = mix(dropped, weights, chosen)  # (N, d)
         return h + added.to(h.dtype)
 
     def reads(self, x: Tensor, h: Tensor) -> Tensor:
@@ -101,6 +103,16 @@ class Experts(nn.Module):
         by_expert = self.activation(inner)  # (N, E, r)
         gated = by_expert * all_gates[..., None]
         return gated.flatten(1) @ up  # (N, d)
+
+    def mix_sorted(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
+        """The same sum in k / E of the work, on tokens sorted by expert."""
+        experts, order = chosen.flatten().sort(stable=True)  # (N k,)
+        ends = torch.searchsorted(experts, torch.arange(len(self.up)), right=True, out_int32=True)  # (E,)
+        tokens = order // self.k
+        inner = F.grouped_mm(h.index_select(0, tokens), self.down.mT, offs=ends)  # (N k, r)
+        gated = self.activation(inner) * gates.flatten().index_select(0, order)[:, None]
+        outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
+        return torch.zeros_like(h).index_add_(0, tokens, outer)
 
     # Two hooks join it to a stock layer. They stand here because exports get a copy of this class.
 
@@ -276,6 +288,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if OPTIMIZERS[args.optim]:
         repage(optimizer)
     settle_recompute(model, data["train"])
+    sort_on_cpu(model)
     ddp = common.data_parallel(model, args)
 
     batches = fetch(data["train"], args, run.step + 1, device)
@@ -445,9 +458,7 @@ def read_skills(args: Args) -> list[common.Saved]:
         if [flags.get(name) for name in ("expert", "num_experts", "lora_r")] != ["swiglu", 1, 0]:
             raise UserError(f"{run} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
         for name in [name for name in SHARED if flags[name] != skills[0]["args"][name]]:
-            raise UserError(
-                f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: skills must be alike in it"
-            )
+            raise UserError(f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: train skills alike")
         if skill["notes"].get("base") != skills[0]["notes"].get("base"):
             raise UserError(f"{run} was trained on other base weights than {args.experts_from[0]}: train it anew")
         for path in filter(common.is_gone, [flags["data"], flags["val_data"]]):
@@ -465,7 +476,7 @@ def load_skills(args: Args, template: Template, config: Any) -> tuple[dict[str, 
     fingerprints = []
     for i, skill in enumerate([*read_skills(args), None]):
         flags = {name: skill["args"][name] for name in ("data", "val_data", "seed", "max_length")} if skill else {}
-        own, about = load_data(Args(**vars(args) | flags), template, config)
+        own, about = load_data(Args(**vars(args) | flags) if skill else args, template, config)
         if skill and about.get("hold_out") != skill["notes"]["hold_out"]:
             raise UserError(f"{flags['data']} has changed since {args.experts_from[i]} was trained: put it back")
         if "train" in own:
@@ -481,14 +492,11 @@ def join_experts(model: MoE, examples: list[Example], tokenizer: Any) -> None:
     """Each skill's constants fold into its weights. Each router starts as a ridge regression from x to the skill."""
     skills = read_skills(model.args)
     if skills[0]["notes"]["base"] != common.describe_base(model.args, tokenizer)["base"]:
-        raise UserError(
-            f"the weights of {model.args.model} changed after the skills were trained: put the old ones back"
-        )
+        raise UserError(f"the weights of {model.args.model} changed after the skills were trained: put them back")
     for layer, experts in enumerate(model.experts):
         for e, skill in enumerate(skills):
-            down, up, x_size, h_size = (
-                skill["model"][f"lm.experts.{layer}.{n}"] for n in ("down", "up", "x_size", "h_size")
-            )
+            prefix = f"lm.experts.{layer}."
+            down, up, x_size, h_size = (skill["model"][prefix + name] for name in ("down", "up", "x_size", "h_size"))
             experts.down[e] = down[0] / x_size
             experts.up[e] = up[0] * h_size * skill["args"]["moe_scaling"]
 
@@ -788,6 +796,8 @@ class Template:
         self.tokenizer = tokenizer
         self.source = source
         self.today = today
+        date = datetime.date.fromisoformat(today)
+        self.dated = re.sub(r"strftime_now\(.([^)]*).\)", lambda call: repr(date.strftime(call[1])), source)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.special = "|".join(map(re.escape, sorted(added | {*tokenizer.all_special_tokens}, key=len, reverse=True)))
         with common.blame(f"can't use the chat template of {tokenizer.name_or_path}"):
@@ -856,8 +866,7 @@ class Template:
 
     def apply(self, chat: Chat, style: Style, generate: bool = False, thinking: bool | None = None) -> str:
         """The template's own rendering."""
-        options: dict[str, Any] = dict(chat_template=self.source, tokenize=False, add_generation_prompt=generate)
-        options["strftime_now"] = datetime.date.fromisoformat(self.today).strftime
+        options: dict[str, Any] = dict(chat_template=self.dated, tokenize=False, add_generation_prompt=generate)
         if thinking is not None:
             options |= dict(enable_thinking=thinking, thinking=thinking)
         if chat.tools and style.tools:
@@ -1046,13 +1055,10 @@ def load_data(args: Args, template: Template, config: Any) -> tuple[dict[str, An
     sources = readers.find_splits(args) if args.data else demo_splits()
     under_out = Args(**vars(args) | dict(cache_dir=None))  # this script's is for models, and may be a node's own
     more = dict(template=template.source, today=template.today)
-    stored, about = readers.cached(
-        tokenise, sources, template.tokenizer, under_out, "max_length eval_examples seed", **more
-    )
+    flags = "max_length eval_examples seed"
+    stored, about = readers.cached(tokenise, sources, template.tokenizer, under_out, flags, **more)
     if about["share_cut"] > 0.1 and not is_chosen:
-        problem = (
-            f"{about['share_cut']:.0%} of the answers' tokens lie past {args.max_length:,} tokens, and would be cut"
-        )
+        problem = f"{about['share_cut']:.0%} of the answers' tokens lie past {args.max_length:,}, and would be cut"
         raise UserError(f"{problem}: raise --max_length, or accept that with --max_length {args.max_length}")
     data = {split: Examples(rows) if split == "train" else list(Examples(rows)) for split, rows in stored.items()}
 
@@ -1098,11 +1104,9 @@ def backbone(lm: Any) -> nn.Module:
 def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
     hidden = model.run(backbone(model.lm), batch).index_select(0, batch.scored).float()  # (scored, d)
     head = model.lm.get_output_embeddings()
-    options = nn.LinearCrossEntropyOptions(batch_chunk_size=256)
+    settings: dict[str, Any] = dict(reduction="sum", options=nn.LinearCrossEntropyOptions(batch_chunk_size=256))
     with torch.autocast(hidden.device.type, enabled=False):
-        return F.linear_cross_entropy(
-            hidden, head.weight, batch.targets, linear_bias=head.bias, reduction="sum", options=options
-        )
+        return F.linear_cross_entropy(hidden, head.weight, batch.targets, linear_bias=head.bias, **settings)
 
 
 @torch.no_grad()
@@ -1123,6 +1127,14 @@ def choose_fast_paths(model: MoE) -> None:
         say("this model would let packed examples see each other, so they run one at a time")
 
 
+def sort_on_cpu(model: MoE) -> None:
+    """On a GPU the wide adapter is cheap, and on some cards grouped_mm waits for the host."""
+    args = model.args
+    is_aligned = args.adapter_dim % 4 == 0 and model.lm.config.hidden_size % 4 == 0  # as grouped_mm needs
+    for experts in model.experts if model.lm.device.type == "cpu" else []:
+        experts.sorts = is_aligned and args.topk < args.num_experts and args.dtype == "fp32" and not args.compile
+
+
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
     """None, if the model has experts of its own."""
     layers = [m for m in lm.modules() if hasattr(m, "mlp") or hasattr(m, "fc2") and hasattr(m, "self_attn")]
@@ -1139,9 +1151,7 @@ def attach_experts(lm: Any, args: Args) -> None:
 
 
 def build_config(args: Args) -> Any:
-    if Path(
-        args.model, MODELING_FILE
-    ).exists():  # of an export we take the stock part, and attach the experts ourselves
+    if Path(args.model, MODELING_FILE).exists():  # an export: we take its stock part, and attach the experts
         settings = json.loads(Path(args.model, "config.json").read_text(encoding="utf-8"))
         del settings["auto_map"]
         stock = settings.pop("adapter_experts")["stock"]
@@ -1229,9 +1239,7 @@ def start_model(model: MoE, template: Template, data: dict[str, Any], is_fresh: 
     distances = torch.cat([(rows - head[template.end]).norm(dim=1) for rows in head.split(4096)])
     if distances.kthvalue(2).values < 0.05 * distances.median():  # the nearest after itself
         problem = f"{model.args.model} has never learned {template.tokenizer.decode([template.end])}"
-        raise UserError(
-            f"{problem}, so answers wouldn't stop: use its instruction-tuned model, or --template reference"
-        )
+        raise UserError(f"{problem}, so answers wouldn't stop: use its instruct model, or --template reference")
 
     def measure(experts: Any, x: Tensor, h: Tensor) -> None:
         for size, states in ((experts.x_size, x), (experts.h_size, h)):
@@ -1473,9 +1481,8 @@ def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
             write_modeling_file(lm, run, folder)
             experts = {name[name.index("experts.") :]: name for name in tensors if ".experts." in name}
         hub = dict(library_name="transformers", pipeline_tag="text-generation")
-        common.write_card(
-            run, folder, "A fine-tuned language model", inputs, STOCK_USAGE.format(remote=has_own_code), **hub
-        )
+        usage = STOCK_USAGE.format(remote=has_own_code)
+        common.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
         common.write_run_json(run, folder, {}, changed, in_stock_files=experts)
     return {}
 
@@ -1488,9 +1495,8 @@ def write_adapter(lm: Any, args: Args, folder: Path) -> None:
         tensors = {name.replace(".model.model.", ".model.model.language_model.", 1): w for name, w in tensors.items()}
         safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", dict(format="pt"))
         with common.editing(folder / "adapter_config.json") as config:  # by their last names, the towers' would match
-            config["target_modules"] = sorted(
-                {name.removeprefix("base_model.model.").split(".lora_")[0] for name in tensors}
-            )
+            layers = {name.removeprefix("base_model.model.").split(".lora_")[0] for name in tensors}
+            config["target_modules"] = sorted(layers)
 
 
 @torch.no_grad()
@@ -1529,14 +1535,17 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
     tensors = {name: w for name, w in lm.state_dict().items() if not name.startswith("experts.")}
     if dense["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
+    padding = -args.adapter_dim % 8  # zeros, since the stock kernel needs whole multiples of 16 bytes
     for i, experts in enumerate(lm.experts):
         layer = f"model.layers.{i}"
         gate, up, down = (tensors.pop(f"{layer}.mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
         tensors[f"{layer}.shared_mlp.input_linear.weight"] = torch.cat([gate, up])
         tensors[f"{layer}.shared_mlp.output_linear.weight"] = down
         tensors[f"{layer}.block_sparse_moe.router.layer.weight"] = experts.router.weight  # (E, d)
-        tensors[f"{layer}.block_sparse_moe.input_linear.weight"] = experts.down / experts.x_size  # (E, 2r, d)
-        tensors[f"{layer}.block_sparse_moe.output_linear.weight"] = experts.up.mT * experts.scale * experts.h_size
+        halves = [F.pad(half, (0, 0, 0, padding)) for half in experts.down.chunk(2, dim=1)]
+        writes = F.pad(experts.up.mT, (0, padding))  # (E, d, r)
+        tensors[f"{layer}.block_sparse_moe.input_linear.weight"] = torch.cat(halves, dim=1) / experts.x_size
+        tensors[f"{layer}.block_sparse_moe.output_linear.weight"] = writes * experts.scale * experts.h_size
         if is_hybrid:
             tensors[f"{layer}.self_attn.o_proj.bias"] = torch.zeros(dense["hidden_size"])
     dtype = common.DTYPES[args.dtype]
@@ -1549,19 +1558,17 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
     config |= dict(attention_multiplier=width**-0.5, embedding_multiplier=1.0, residual_multiplier=1.0)
     config |= dict(logits_scaling=1.0, head_dim=width, dtype=str(dtype).removeprefix("torch."))
     config |= {name: dense[name] for name in GRANITE_KEEPS if dense.get(name) is not None}
-    config |= dict(intermediate_size=args.adapter_dim, shared_intermediate_size=dense["intermediate_size"])
+    config |= dict(intermediate_size=args.adapter_dim + padding, shared_intermediate_size=dense["intermediate_size"])
     config |= dict(num_local_experts=args.num_experts, num_experts_per_tok=args.topk)
     if is_hybrid:  # it wants sizes for its Mamba layers, though there are none
-        config |= dict(
-            model_type="granitemoehybrid", architectures=["GraniteMoeHybridForCausalLM"], attention_bias=True
-        )
+        config |= dict(model_type="granitemoehybrid", architectures=["GraniteMoeHybridForCausalLM"])
+        config["attention_bias"] = True
         config |= dict(position_embedding_type="rope", layer_types=["attention"] * dense["num_hidden_layers"])
         config |= dict(mamba_n_heads=1, mamba_n_groups=1, mamba_expand=2, mamba_d_state=16, mamba_d_conv=4)
         config["mamba_d_head"] = 2 * dense["hidden_size"]
     (folder / "config.json").write_text(json.dumps(config))
-    is_usual = (
-        dense["rope_parameters"]["rope_type"] == "default" and width == even_width and not dense.get("attention_bias")
-    )
+    has_plain_rope = dense["rope_parameters"]["rope_type"] == "default"
+    is_usual = has_plain_rope and width == even_width and not dense.get("attention_bias")
     return "transformers and llama.cpp" if is_usual else "transformers only: servers misread its heads or positions"
 
 
@@ -1634,9 +1641,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if "experts_from" in typed:
         if not args.data:
-            raise UserError(
-                "a join needs --data: requests of no skill, without which the experts would answer those too"
-            )
+            raise UserError("a join needs --data: requests of no skill, or the experts would answer those too")
         if len(set(skill_names(args))) <= len(args.experts_from):
             raise UserError("the skills' folders give them their names, so these must differ, and none may be 'other'")
         first = read_skills(args)[0]["args"]

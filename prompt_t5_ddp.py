@@ -187,9 +187,7 @@ class PromptT5(nn.Module):
         while tokens.shape[1] <= max_new_tokens and not done.all():
             out = self.lm(**as_stock(encoded), decoder_inputs_embeds=x, cache=cache, use_cache=True)
             if out.get("cache") is None or cache is not None and out.cache is not cache:
-                raise UserError(
-                    f"the code of {type(self.lm).__name__} ignores `cache=`, so it can't generate: update it"
-                )
+                raise UserError(f"{type(self.lm).__name__} ignores `cache=`, so it can't generate: update its code")
             likeliest = out.logits[:, -1:].argmax(-1)  # (B, 1)
             new = likeliest.masked_fill(done, config.pad_token_id)
             tokens = torch.cat([tokens, new], dim=1)
@@ -259,11 +257,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         if run.is_best(merit):
             run.save_best()
     sampler = Sampler(data.training, args)
-    trees = {
-        name: label_tree(encode_labels(task, tokenizer, args), model)
-        for name, task in tasks.items()
-        if is_ranked(task, args)
-    }
+    ranked = {name: task for name, task in tasks.items() if is_ranked(task, args)}
+    trees = {name: label_tree(encode_labels(task, tokenizer, args), model) for name, task in ranked.items()}
     ddp = common.data_parallel(model, args)
 
     batches = fetch(model, sampler, run.step + 1, trees)
@@ -691,9 +686,8 @@ def text_columns(rows: list[Row], label: str) -> list[str]:
     few = [name for name in others if len({str(row[name]) for row in rows}) <= min(len(rows) // 2, 200)]
     if few and len(others) > 1:
         texts = ",".join(name for name in others if name not in few) or others[0]
-        advice = (
-            f"pass --text_fields {shlex.quote(texts)} or, to read all, --text_fields {shlex.quote(','.join(others))}"
-        )
+        everything = shlex.quote(",".join(others))
+        advice = f"pass --text_fields {shlex.quote(texts)} or, to read all, --text_fields {everything}"
         raise UserError(f"{listing(few)} has few values, and may give the label away: {advice}")
     return others
 
@@ -930,9 +924,8 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
     about["scored"] = {}
     for split, examples in splits.items():
         sample = mixed_sample(f"{name} {split}", examples, args.eval_examples)
-        about["scored"][split] = list(
-            with_tokens(f"{name} {split}" * (split != "train"), task, sample, tokenizer, args)
-        )
+        title = "" if split == "train" else f"{name} {split}"
+        about["scored"][split] = list(with_tokens(title, task, sample, tokenizer, args))
     watched = about["scored"].get("val") or about["scored"].get("train", [])
     about["examples"] = common.digest([example[:2] for example in training + watched])
 
@@ -944,9 +937,8 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
     data = Data({}, {})
     abouts = []
     for name in find_tasks(args, extra):
-        stored, about = readers.cached(
-            tokenise, find_sources(name, args), tokenizer, args, flags, name=name, table=extra.get("table")
-        )
+        sources = find_sources(name, args)
+        stored, about = readers.cached(tokenise, sources, tokenizer, args, flags, name=name, table=extra.get("table"))
         if common.trains(args):
             if "train" not in stored:
                 raise UserError(f"no training example of {name} is left")
@@ -968,7 +960,8 @@ def build_model(args: Args) -> PromptT5:
     config = common.from_pretrained(transformers.AutoConfig, args.model, args)
     if "t5" not in config.model_type or "gemma" in config.model_type:
         raise UserError(f"--model {args.model} is a {config.model_type}, not a T5: try google-t5/t5-small")
-    config.dropout_rate = args.dropout
+    if args.dropout is not None:
+        config.dropout_rate = args.dropout
     if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         config.decoder_start_token_id = config.pad_token_id
     lm = common.load_model(transformers.AutoModelForSeq2SeqLM, args, frozen=True, config=config)
@@ -1194,9 +1187,8 @@ def answer(
     done = []
     model.eval()
     by_length = sorted(range(len(examples)), key=lambda i: -len(examples[i].source_ids))
-    for rows in common.progress(
-        common.share(common.chunks(by_length, args.eval_batch_size or args.batch_size)), "answering"
-    ):
+    batches = common.chunks(by_length, args.eval_batch_size or args.batch_size)
+    for rows in common.progress(common.share(batches), "answering"):
         batch = collate([examples[i].source_ids for i in rows], [examples[i].target_ids for i in rows], model.lm)
         with common.autocast(args, model.lm.device):
             encoded = model.encode(batch.source, batch.mask)
@@ -1311,13 +1303,9 @@ def classify(model: PromptT5, tokenizer: Any, inputs: Any, task: str | None = No
     """A `label` and the `probabilities` of all labels, for each text, dict or row of a DataFrame."""
     name, found = only_task(model, task)
     column = (model.args.text_fields or found.fields)[0]
-    items = (
-        inputs.to_dict("records")
-        if hasattr(inputs, "columns")
-        else [inputs]
-        if isinstance(inputs, str | dict)
-        else inputs
-    )
+    items = [inputs] if isinstance(inputs, str | dict) else inputs
+    if hasattr(inputs, "columns"):  # a DataFrame
+        items = inputs.to_dict("records")
     rows = [Row(item if isinstance(item, dict) else {column: item}, f"input {i}") for i, item in enumerate(items)]
     return label_rows(model, tokenizer, name, rows, with_probabilities=True)
 
@@ -1336,11 +1324,8 @@ def generate_file(model: PromptT5, tokenizer: Any, args: Args) -> dict[str, floa
             rows += [Row({}, row.where)] * row.blanks_above + [row]  # so that the labels line up with the table
     for line in label_rows(model, tokenizer, name, rows, args.probabilities, args.generate):
         if common.rank() == 0:
-            print(
-                json.dumps(line, ensure_ascii=False)
-                if args.probabilities
-                else " ".join((line["label"] or "").splitlines())
-            )
+            label = " ".join((line["label"] or "").splitlines())
+            print(json.dumps(line, ensure_ascii=False) if args.probabilities else label)
     return {}
 
 
@@ -1393,9 +1378,8 @@ def load(
         prompted.is_fast = model.is_fast
     else:
         prompted = build_model(args)
-    prompted.tokenizer = (
-        model.tokenizer if shares_t5 else common.load_tokenizer(args.model, args, split_special_tokens=True)
-    )
+    shared = model.tokenizer if shares_t5 else None
+    prompted.tokenizer = shared or common.load_tokenizer(args.model, args, split_special_tokens=True)
     prompted.extra = saved["extra"]
     common.restore(prompted, prompted.tokenizer, saved)
     return prompted.to(device).eval(), prompted.tokenizer
@@ -1418,9 +1402,8 @@ def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
     config = model.lm.config
     sizes = dict(token_dim=config.d_model, num_layers=config.num_layers, num_attention_heads=config.num_heads)
     sizes |= dict(num_virtual_tokens=len(prompt), num_transformer_submodules=1)
-    peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", base_model_name_or_path=base, **sizes).save_pretrained(
-        str(folder)
-    )
+    config = peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", base_model_name_or_path=base, **sizes)
+    config.save_pretrained(str(folder))
 
 
 def export(model: PromptT5, run: common.Run) -> dict[str, float]:
@@ -1432,9 +1415,8 @@ def export(model: PromptT5, run: common.Run) -> dict[str, float]:
     base = common.public_name(args.model) if args.export else args.model
     inputs = ["Each input is written out with the names of its fields:", ""]
     for name, task in find_tasks(args, run.extra).items():
-        blank = dict.fromkeys(args.text_fields or task.fields, "...") | (
-            dict(span2_index="0") if task.names_referent else {}
-        )
+        blank = dict.fromkeys(args.text_fields or task.fields, "...")
+        blank |= dict(span2_index="0") if task.names_referent else {}
         source = common.literal(source_text(name, task, Row(blank, name), args))
         labels = [common.literal(label) for label in dict.fromkeys(class_targets(task, args))]
         inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))

@@ -163,19 +163,14 @@ def file_splits(data: str, suffix: str) -> Sources:
     advice = "name the one to read, or put each split's files in a sub-folder, such as train/"
     advice += " (name a translation's sides train.de and train.en, for --suffixes de en)"
     named = {split_of(key) for key in groups}
-    if (
-        is_glob
-        and (len(named) == 1 or named == {"train", None})
-        or len(files) == 1
-        and "train" in re.split(r"[\W_]", name)
-    ):
+    is_one_split = len(named) == 1 or named == {"train", None}
+    if is_glob and is_one_split or len(files) == 1 and "train" in re.split(r"[\W_]", name):
         return dict(train=checked(data, [file for group in groups.values() for file in group], ""))
     unnamed = groups.pop("", [])
     titles = [group[0] for key, group in groups.items() if not is_plain(key)]
     if len(named) == 2 and {file.suffix for file in titles} & {file.suffix for file in unnamed}:
-        raise UserError(
-            f"is {titles[0].name} a split of its own, or a file like {unnamed[0].name}? In {data}, {advice}"
-        )
+        question = f"is {titles[0].name} a split of its own, or a file like {unnamed[0].name}?"
+        raise UserError(f"{question} In {data}, {advice}")
     if unnamed and "train" not in named:
         groups["train/"] = unnamed
     elif unnamed:
@@ -223,9 +218,7 @@ def divide(
             members = [key for key in class_of if class_of[key] == name]
             held |= hold_out(members, seed, fraction, math.ceil(1000 * len(members) / len(sizes)), sizes)
         if not held:
-            raise UserError(
-                f"{len(sizes)} distinct input(s) can't be split for validation: add more, or pass --val_data"
-            )
+            raise UserError(f"{len(sizes)} distinct input(s) can't be split for validation: add more, or --val_data")
         about["hold_out"] = digest(sorted(held))
     return ["" if key in scored else "val" if key in held else "train" for key in keys]
 
@@ -472,9 +465,7 @@ def json_rows(path: Path, known: set[str]) -> Iterator[Row]:
             if not known & row.keys() and isinstance(first, dict) and known & Row(first, where).keys():
                 yield from (Row(record, f"{where}, record {i}") for i, record in enumerate(wrapped[0], 1))
             elif isinstance(dict(row).get("train"), list):
-                raise UserError(
-                    f"{where} holds whole splits: save each as a file, such as train.jsonl, of named fields"
-                )
+                raise UserError(f"{where} holds whole splits: save each as a file of named fields, as train.jsonl")
             elif row and all(isinstance(cells, dict) and "0" in cells for cells in row.values()) or "columns" in row:
                 raise UserError(f'{where} holds a table by columns: save it with to_json(orient="records")')
             else:
@@ -708,9 +699,8 @@ def cached(produce: Any, sources: Sources, tokenizer: Any, args: Args, flags: st
     def make() -> None:
         say(f"tokenising into {path}")
         first_message = len(common.SAID)
-        files = {
-            split: common.sampled(s) if isinstance(s, Files) else digest(stamps[split]) for split, s in sources.items()
-        }
+        files = {split: digest(stamp) for split, stamp in stamps.items()}
+        files |= {split: common.sampled(source) for split, source in sources.items() if isinstance(source, Files)}
         if "train" in files and files["train"] in (files.get("val"), files.get("test")):
             raise UserError("all of the training data is also in the data that is scored: give those other examples")
         about = dict(files=files)

@@ -529,9 +529,8 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
             torch.clear_autocast_cache()  # weights cast without a graph would get no gradient
         here = np.s_[:, start : start + S]
         if args.num_mem_tokens or batch.scored[here].any():  # without a memory, history is of no use
-            yield Segment(
-                start, text, targets[here], batch.scored[here], start + S >= L, start in cuts, start >= graph_from
-            )
+            is_last = start + S >= L
+            yield Segment(start, text, targets[here], batch.scored[here], is_last, start in cuts, start >= graph_from)
 
 
 def judge(logits: Tensor, targets: Tensor, rows: Tensor, B: int) -> tuple[Tensor, Tensor]:
@@ -836,9 +835,8 @@ def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -
         parts = {"": source}
         if isinstance(source, Files) and len(source) > 1 and not re.search(readers.SHARD, source[0].name):
             names = (os.path.relpath(file, os.path.commonpath(source)).replace("/", "_") for file in source)
-            parts = {
-                re.sub(r"(\.[a-z]\w*)+$", "", name): Files([file]) for name, file in zip(names, source, strict=True)
-            }
+            stems = [re.sub(r"(\.[a-z]\w*)+$", "", name) for name in names]
+            parts = {stem: Files([file]) for stem, file in zip(stems, source, strict=True)}
         for name, part in parts.items():
             for row in readers.naming_columns(part, read_records(part, args.text_field)):
                 texts = read_question(row)
@@ -896,9 +894,8 @@ def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes:
         say(f"{split}: kept {len(kept):,} questions of {min(lengths):,} to {max(lengths):,} tokens")
         data[split] = Questions(kept, books.get(split), start_tokens(tokenizer), args)
         if split != "test":
-            arrays += [part for record in kept for part in record[:3]] + (
-                [books[split].tokens] if split in books else []
-            )
+            arrays += [part for record in kept for part in record[:3]]
+            arrays += [books[split].tokens] if split in books else []
     about["examples"] = common.digest(*arrays)
     return data
 
@@ -939,9 +936,8 @@ def load_data(args: Args, tokenizer: Any, notes: dict[str, Any]) -> tuple[dict[s
 
 # ---- Building the model, and hooks into it
 
-DEMO_CONFIG = dict(
-    model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1, num_attention_heads=8
-)
+DEMO_CONFIG = dict(model_type="llama", hidden_size=96, intermediate_size=128, num_hidden_layers=1)
+DEMO_CONFIG |= dict(num_attention_heads=8)
 DEMO_CONFIG |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
 # --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
 TINY_CONFIG = DEMO_CONFIG | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
@@ -1183,9 +1179,8 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
             length = f"texts of up to {max(text.length for text in source.cover(n)):>9,} tokens"
             say(f"{split} {shown}, {length}: {carried[shown]:6.2f} with memory, {reset[shown]:6.2f} without")
             if isinstance(source, Questions) and is_answered:
-                carried = carried | score_answers(
-                    source, answers, tokenizer, Path(args.out, f"{split}_predictions.jsonl")
-                )
+                file = Path(args.out, f"{split}_predictions.jsonl")
+                carried = carried | score_answers(source, answers, tokenizer, file)
             results |= named(f"{split}_{{}}{suffix}", carried) | named(f"{split}_{{}}_no_memory{suffix}", reset)
     if common.trains(args) and results.get("val_accuracy", 100) < 90:
         advice = "docs/rmt.md says what to do when a run stalls"

@@ -547,9 +547,7 @@ def read_source(row: Row, name: str, args: Args) -> str:
 def read_references(row: Row, name: str, args: Args) -> list[str]:
     kind = args.target_list or ("references" if name == "references" else None)
     if isinstance(row[name], list) and not kind:
-        advice = (
-            "pass --target_list references if each is a whole answer, or --target_list parts for words or sentences"
-        )
+        advice = "pass --target_list references if each is a whole answer, or --target_list parts if not"
         raise UserError(f"{row.where}: {name!r} is a list: {advice}")
     return [" ".join(row.texts(name))] if kind == "parts" else row.texts(name) or [""]
 
@@ -580,9 +578,9 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
 
     if True not in kinds:
         for split in splits:
-            passages = (
-                readers.without_scored(read, {name: name for name in splits}) if split == "train" else read(split)
-            )
+            passages = read(split)
+            if split == "train":
+                passages = readers.without_scored(read, {name: name for name in splits})
             for chunk in readers.batched(passages, 1000):
                 yield split, [*itertools.chain(*readers.encode(tokenizer, chunk, add_special_tokens=False))]
         return
@@ -652,9 +650,8 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
             raise UserError("--languages is for NLLB, M2M100 and mBART; Marian takes its >>code<< as --source_prefix")
         return tokenizer
     if "tokenizer" not in extra:
-        extra["tokenizer"] = readers.cached(train_bpe, find_sources(args), None, args, f"{READING} vocab_size")[1][
-            "bpe"
-        ]
+        _, made = readers.cached(train_bpe, find_sources(args), None, args, f"{READING} vocab_size")
+        extra["tokenizer"] = made["bpe"]
     bpe = Tokenizer.from_str(extra["tokenizer"])
     specials = {role: token for role, token in SPECIALS.items() if bpe.token_to_id(token) is not None}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, **specials, split_special_tokens=True)
@@ -666,9 +663,8 @@ def is_multilingual(tokenizer: Any, args: Args) -> bool:
 
 def set_languages(tokenizer: Any, args: Args) -> None:
     """NLLB, M2M100 and mBART mark each side with its language, and take both for English unless told."""
-    codes = [
-        token for token in tokenizer.get_vocab() if re.fullmatch(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}", token)
-    ]
+    code = r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"  # deu_Latn or de_DE
+    codes = [token for token in tokenizer.get_vocab() if re.fullmatch(code, token)]
     codes = sorted(tokenizer.lang_code_to_id if hasattr(tokenizer, "lang_token_to_id") else codes)  # M2M100's, or those
     names = args.languages or args.suffixes or [tokenizer.src_lang, tokenizer.tgt_lang]
     found = [[code for code in codes if name in (code, code.split("_")[0])] for name in names]  # de is de_DE
@@ -776,9 +772,8 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
         settings |= dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
     if is_multilingual(tokenizer, args) and tokenizer.tgt_lang in tokenizer.convert_ids_to_tokens(target[0]):
         settings["forced_bos_token_id"] = target[0]
-    if unused := [
-        f"{name} {own[name]}" for name in own if name not in settings and not re.search("^_|version|^use|^out", name)
-    ]:
+    left = [name for name in own if name not in settings and not re.search("^_|version|^use|^out", name)]
+    if unused := [f"{name} {own[name]}" for name in left]:
         say(f"not using the model's own decoding settings: {', '.join(unused)}")
     lm.generation_config = transformers.GenerationConfig(**settings)
     return Seq2Seq(lm, args)
@@ -1087,11 +1082,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         args.num_beams = 1
     if "temperature" in typed and args.generate:
         raise UserError("--temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
-    if (
-        args.best_by == "bleu"
-        and common.trains(args)
-        and not (args.bleu_examples and importlib.util.find_spec("sacrebleu"))
-    ):
+    has_bleu = args.bleu_examples and importlib.util.find_spec("sacrebleu")
+    if args.best_by == "bleu" and common.trains(args) and not has_bleu:
         raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
     return args
 

@@ -67,7 +67,8 @@ class Case:
 
     def without_cpu_tricks(self, turn):
         with mock.patch.object(common, "use_cpu_tricks"), mock.patch.object(common, "keep_freed_memory"):
-            self.ours(turn)
+            with mock.patch.object(moe_sft, "sort_on_cpu"):
+                self.ours(turn)
 
     def ours(self, turn):
         """The script runs as a user runs it. We listen in where its loop fetches, starts and asks whether to stop."""

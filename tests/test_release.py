@@ -32,7 +32,8 @@ def format1(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_format_1_loads_and_resumes(script, format1):
+def test_format_1_loads_and_resumes(script, format1, monkeypatch):
+    monkeypatch.setattr("rmt_lm.start_tokens", lambda _: [])  # the first release's texts had none
     expected, saved = format1[script], tiny.checkpoint(script)
     loaded = importlib.import_module(script).load(script)[0]
     assert saved["format"] == 1

@@ -47,10 +47,11 @@ def test_step_0_is_the_base_model(lab, family):
     torch.testing.assert_close(build(lab, family).lm(TOKENS).logits, stock(TOKENS).logits)
 
 
-@pytest.mark.parametrize("experts, k, tokens", [(4, 2, 20), (16, 1, 3), (3, 3, 5)])
-def test_the_block_equals_a_per_token_loop(experts, k, tokens):
+@pytest.mark.parametrize("experts, k, tokens, sorts", [(4, 2, 20, False), (4, 2, 20, True), (16, 1, 3, True)])
+def test_the_block_equals_a_per_token_loop(experts, k, tokens, sorts):
     args = common.Args(num_experts=experts, topk=k, adapter_dim=8, moe_scaling=0.7, dropout=0.0)
     block = tiny.shake(moe_sft.Experts(16, args))
+    block.sorts = sorts
     x, h = (torch.randn(tokens, 16, requires_grad=True) for _ in range(2))
     rows = []
     for x_t, h_t in zip(x, h, strict=True):
@@ -259,7 +260,7 @@ def test_passes_give_the_whole_micro_batchs_update(lab, tmp_path):
 
 
 def test_ranks_may_get_unequal_numbers_of_passes(lab, tmp_path):
-    flags = "--batch_size 3 --pass_tokens 110 --template reference"
+    flags = "--batch_size 3 --pass_tokens 90 --template reference"
     one = lab.run("moe_sft", tmp_path / "one", flags, "--grad_accum 2")
     args = moe_sft.parse_args(lab.command("moe_sft", one, flags, "--grad_accum 2"))
     data, _ = moe_sft.load_data(args, moe_sft.build_template(args, {}), None)

@@ -227,11 +227,12 @@ def test_chats_that_are_prefixes_of_each_other_stay_on_one_side():
     assert keys["train"][:2] == keys["val"] and len(set(keys["train"])) == 4
 
 
-def test_a_template_that_prints_the_date_resumes_on_another_day(lab, tmp_path):
+def test_a_template_that_prints_the_date_resumes_on_another_day(lab, tmp_path, capsys):
     base = shutil.copytree(lab.model("llama"), tmp_path / "base")
     (base / "chat_template.jinja").write_text("{{ strftime_now('%d %b') }}" + tiny.CHAT)
     whole = lab.run("moe_sft", tmp_path / "whole", "--model", base)
     shutil.rmtree(lab.run("moe_sft", tmp_path / "parts", "--steps 3 --model", base) / "cache")
+    assert datetime.date.today().strftime("%d %b") in capsys.readouterr().err  # in the example that a run shows
     with mock.patch.object(moe_sft, "datetime", mock.Mock(**{"date.fromisoformat": datetime.date.fromisoformat})):
         tiny.assert_same_weights(whole, lab.run("moe_sft", tmp_path / "parts", "--model", base))
 

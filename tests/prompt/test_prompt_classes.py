@@ -199,7 +199,7 @@ def test_a_mistyped_label_and_a_row_with_no_text_are_named(lab, tmp_path, capsys
 
 def test_a_table_with_no_text_at_all_is_refused(lab, tmp_path):
     with pytest.raises(dpt.UserError, match="no row has any text in text"):
-        load(lab, *table(tmp_path, "text,label\n" + ",tea\n,milk\n" * 3))
+        load(lab, *table(tmp_path, "text,label\n" + ",tea\n,milk\n" * 3)[:2])
 
 
 @pytest.mark.parametrize("flags, share", [("", 3 / 12), (" --repeat_rare 0", 1 / 10)])
@@ -243,5 +243,7 @@ def test_on_t5_small_the_export_writes_the_ranked_labels_and_unknown_text_is_ref
     tokenizer, lines = AutoTokenizer.from_pretrained(name), predictions(tmp_path / "run")
     written = stock.generate(**tokenizer([line["input"] for line in lines], padding=True, return_tensors="pt"))
     assert tokenizer.batch_decode(written, skip_special_tokens=True) == ["positive", "negative"]
-    with pytest.raises(SystemExit, match="most of the text is <unk>"):
-        tiny.main(SCRIPT, *table(tmp_path, "text,label\n" + "天气不错,yes\n太吵了,no\n" * 3), "--out", tmp_path / "zh")
+    with pytest.raises(SystemExit, match="100.0% of the characters are <unk>"):
+        tiny.main(
+            SCRIPT, *table(tmp_path, "text,label\n" + "天气不错,yes\n太吵了,no\n" * 3)[:2], "--out", tmp_path / "zh"
+        )

@@ -113,7 +113,7 @@ def check_hub_schema(name, lab, tmp_path, monkeypatch):
     for split, rows in files.items():
         datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"{split}.parquet")
     hub = {
-        split: datasets.Dataset.from_parquet(str(tmp_path / f"{split}.parquet"), cache_dir=tmp_path / "cache")
+        split: datasets.Dataset.from_parquet(str(tmp_path / f"{split}.parquet"), cache_dir=tmp_path.parent / "cache")
         for split in files
     }
     monkeypatch.setattr(datasets, "load_dataset", lambda *id: {dpt.TASKS[name].hub: hub}[":".join(id)])
@@ -178,7 +178,7 @@ def test_several_tasks_and_their_options(lab, tmp_path, capsys):
 )
 def test_a_users_table(content, flags, expected, lab, tmp_path):
     (tmp_path / "table.csv").write_text(content)
-    data = load(lab, "--data", tmp_path / "table.csv", "--val_data", tmp_path / "table.csv", *flags)
+    data = load(lab, "--data", tmp_path / "table.csv", *flags)
     examples = data["train"]
     assert len(examples) == 4 and examples[0][:2] == expected
     assert len({example.target for example in examples}) == (4 if "question" in content else 2)

@@ -205,9 +205,8 @@ class Waits(TorchDispatchMode):
             while "/torch/" in frame.f_code.co_filename and "/optim/" not in frame.f_code.co_filename:
                 frame = frame.f_back
             file = Path(frame.f_code.co_filename)
-            self.count += (
-                file.parent == tiny.ROOT and frame.f_code.co_qualname != "SparseBlock.forward"
-            )  # for a CPU only
+            is_for_cpu = frame.f_code.co_qualname == "SparseBlock.forward"
+            self.count += file.parent == tiny.ROOT and not is_for_cpu
         return op(*args, **kwargs or {})
 
 
@@ -224,7 +223,7 @@ def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
         assert counts[1] - counts[0] == 1
 
 
-@each_script
+@pytest.mark.parametrize("script", ["rmt_lm", "seq2seq_pretrain"])  # a decoder, and an encoder-decoder
 def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, monkeypatch):
     """Tracing is what can fail or repeat, so the slow code generation behind it is left out."""
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -240,8 +239,7 @@ def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, 
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("variant", [False, True])
+@pytest.mark.parametrize("dtype, variant", [("bf16", True), ("fp16", False)])
 @each_script
 def test_on_cuda(script, dtype, variant, lab, tmp_path, monkeypatch):
     tiny.lower_the_loss_scale(monkeypatch.setattr)

@@ -76,7 +76,7 @@ def test_the_worked_changes_train_resume_and_load(script, diff, lab, tmp_path):
     if "mixer" in diff:
         groups = common.read_checkpoint(tmp_path / "whole" / "last.pt")["optimizer"]["param_groups"]
         assert (groups[0]["scale"], len(groups[0]["params"])) == (100, 2)  # the memory tokens and the gate alone
-    assert "ag_news" not in diff or "val_f1" in results
+    assert "ag_news" not in diff or "train_f1" in results
     loaded = hacked.load(tmp_path / "whole")[0]
     saved = common.read_checkpoint(tmp_path / "whole")["model"]
     assert all(any(torch.equal(t, own) for own in loaded.state_dict().values()) for t in saved.values())

@@ -52,7 +52,9 @@ def test_a_format_1_export_loads(format1):
 
 @pytest.mark.parametrize("release", ["174f21b", "dee39e3"])
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_a_finished_demo_is_scored_continued_and_exported(release, script, format1, tmp_path):
+def test_a_finished_demo_is_scored_continued_and_exported(release, script, format1, tmp_path, monkeypatch):
+    if release == "174f21b":  # its --eval_examples took the first rows
+        monkeypatch.setattr("prompt_t5_ddp.mixed_sample", lambda _, examples, most: examples[:most])
     out = shutil.copytree(tiny.ROOT / "tests" / "releases" / release / script, tmp_path / "demo")
     module, results = importlib.import_module(script), tiny.results(out)
     scored = module.main(["--eval_only", "--device", "cpu", "--out", str(out)])

@@ -578,6 +578,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, None, [], Help, allow_abbrev=False)
         self.spellings = {ours: theirs for ours, *theirs in map(str.split, spellings.split(";"))}
         self.plumbing = plumbing.split()
+        self.script = script
         self.groups = {kind: self.add_argument_group(title) for kind, title in KINDS.items()}
         self.kinds: dict[str, str] = {}
         for name in self.plumbing:
@@ -654,6 +655,8 @@ class Parser(argparse.ArgumentParser):
         defaults = vars(self.parse_args([]))
         parsed = vars(self.parse_args(words, Args(**dict.fromkeys(defaults))))  # None marks what wasn't typed
         typed = {name: parsed[name] for name in defaults if parsed[name] is not None}
+        if typed.get("restart") and self.has_restarted(Path(typed.get("out", defaults["out"])), words):
+            del typed["restart"]
         given = self.inherited(Args(**defaults | typed), typed) | typed
         args = Args(**defaults | given)
         is_demo = not (args.data or given.get("datasets"))
@@ -681,6 +684,14 @@ class Parser(argparse.ArgumentParser):
             raise UserError(f"--generate {args.generate}: no such file")
         return args, set(typed), set(given)
 
+    def has_restarted(self, out: Path, words: list[str]) -> bool:
+        """Whether this very command and code began the unfinished run in `out`. A requeued job then goes on."""
+        with suppress(OSError, ValueError, KeyError):
+            is_same = json.loads((out / "config.json").read_text())["command"][1:] == words
+            is_unedited = source_of(out / Path(self.script).name, out) == source_of(self.script)
+            return is_same and is_unedited and not (out / "results.json").exists()
+        return False
+
     def inherited(self, args: Args, typed: dict[str, Any]) -> dict[str, Any]:
         """The flags that a command takes from its checkpoint."""
         source, is_own = find_checkpoint(args)
@@ -690,7 +701,7 @@ class Parser(argparse.ArgumentParser):
             with suppress(OSError, ValueError, KeyError, TypeError):  # `--out` alone would mean the demo
                 config = json.loads(Path(args.out, "config.json").read_text())
                 if not {"data", "datasets"} & {*typed} and (config["args"]["data"] or config["args"]["datasets"]):
-                    advice = f"repeat `{shlex.join(config['command'])}`, or give the demo another --out"
+                    advice = f"repeat `{shlex.join(config['command'] + ['--restart'] * args.restart)}`, or give the demo another --out"
                     raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
             return {}
         saved = read_checkpoint(source, self.prog if is_own else None)
@@ -713,10 +724,15 @@ class Parser(argparse.ArgumentParser):
         stored = {name: value for name, value in saved["args"].items() if self.kinds.get(name) != "once"}
         args = Args(**vars(self.parse_args(["--dtype=fp32", f"--trust_remote_code={trust_remote_code}"])) | stored)
         self.warn_of_unknown_flags(saved, path)
+        if self.is_edited(saved):
+            warn(f"the source was edited after it trained {path}: if the method has changed, use the copy there")
         if model:
             args.tokenizer = None if stored.get("tokenizer") == args.model else stored.get("tokenizer")
             args.model = place(str(model))
         return args, saved
+
+    def is_edited(self, saved: Saved) -> bool:
+        return saved["version"] == VERSION and saved["notes"]["source"] != digest(source_of(self.script))
 
     def warn_of_unknown_flags(self, saved: Saved, path: Any) -> None:
         if unknown := [f"--{name} {value}" for name, value in saved["args"].items() if name not in self.kinds]:
@@ -919,8 +935,8 @@ def digest(*parts: Any) -> str:
     return sha.hexdigest()[:16]
 
 
-def source_of(script: str | Path) -> dict[str, str]:
-    files = [Path(script), Path(__file__), Path(__file__).with_name("readers.py")]
+def source_of(script: str | Path, folder: Path = Path(__file__).parent) -> dict[str, str]:
+    files = [Path(script), folder / "common.py", folder / "readers.py"]
     return {file.name: file.read_text(encoding="utf-8") for file in files}
 
 
@@ -986,13 +1002,13 @@ class Run:
             say("weights: {weights}, step {step}".format(**self.weights))
 
         # A run is known by a name in its checkpoints, wherever its folder is. A branch gets its own.
-        is_same = self.source and self.resuming and self.source.parent.resolve() == self.out.resolve()
+        self.is_same = bool(self.source and self.resuming and self.source.parent.resolve() == self.out.resolve())
         self.notes.setdefault("run", digest(str(self.out.resolve())))
-        if trains(args) and not is_same:
+        if trains(args) and not self.is_same:
             self.notes["run"] = gather([uuid.uuid4().hex])[0]
         with together(), blame(f"can't write to --out {self.out}"):
             if rank() == 0 and (trains(args) or args.eval_only):
-                self.claim_folder(bool(is_same))
+                self.claim_folder()
         args.out = gather([args.out])[0]
         self.out = Path(args.out)
 
@@ -1014,20 +1030,19 @@ class Run:
             advice = "restore that, or train anew with --restart or another --out"
             raise UserError(f"{self.source} was trained with {', '.join(changes)}: {advice}")
 
-        is_edited = saved["version"] == VERSION and saved["notes"]["source"] != digest(self.source_code)
-        if is_edited and self.resuming and not args.resume:
+        if self.parser.is_edited(saved) and self.resuming and not args.resume:
             problem = f"the source was edited after it trained {self.source}"
             advice = f"run the copy in {args.out}, or pass --resume {self.source} to use those weights with this code"
             if goes_on or args.export:
                 raise UserError(f"{problem}: {'pass --restart to train anew, ' * goes_on}{advice}")
             warn(f"{problem}: if the method has changed, run the copy in {args.out}")
 
-    def claim_folder(self, is_ours: bool) -> None:
+    def claim_folder(self) -> None:
         """In a run's folder the names that a run writes are its own. Elsewhere they may be someone's."""
         training = trains(self.args)
         if training and (self.out / EXPORT_FLAGS).exists():
             raise UserError(f"{self.out} is an export: choose another --out, and start from it with --init_from")
-        if not (is_ours or is_run(self.out)):
+        if not (self.is_same or is_run(self.out)):
             for file in self.files([*WRITTEN, *self.source_code] if training else [*SCORES, "evaluations.jsonl"]):
                 raise UserError(f"this run would replace {file}, which it didn't write: move it, or change --out")
         try:
@@ -1050,8 +1065,15 @@ class Run:
         trained_on = self.saved.get("data")
         if self.source and self.source.with_name("last.pt").exists() and not trained_on:
             trained_on = read_checkpoint(self.source.with_name("last.pt")).get("data")
-        if self.resuming and trains(self.args) and self.data != trained_on and self.saved["version"] == VERSION:
-            raise UserError(f"--data or --val_data is not what {self.out} was trained on: pass --restart")
+        if self.resuming and trains(self.args) and self.data != trained_on:
+            # Another version may make other examples of the same files.
+            was = self.saved["args"]
+            paths = [name for name in ("data", "val_data") if not is_gone(was[name])]
+            is_elsewhere = any(was[name] != vars(self.args)[name] for name in paths)
+            has_changed = self.notes.get("files") not in (None, about["files"]["train"])
+            if self.saved["version"] == VERSION or is_elsewhere or has_changed:
+                advice = "restore it, pass --restart, or change --out"
+                raise UserError(f"--data or --val_data is not what {self.out} was trained on: {advice}")
         is_new_hold_out = about.get("hold_out") not in (None, self.notes.get("hold_out"))
         if self.resuming and self.data != trained_on and is_new_hold_out:
             problem = "the data, or how it is read, has changed, so its hold-out may have been trained on"
@@ -1133,8 +1155,7 @@ class Run:
 
     def prepare_folder(self) -> None:
         """Make it the folder of a run at this step. What that would replace is first set aside."""
-        is_same = self.source and self.resuming and self.source.parent.resolve() == self.out.resolve()
-        last_kept = self.step if is_same else -1
+        last_kept = self.step if self.is_same else -1
         moved = []
         for file in self.files(CHECKPOINTS):
             step = math.inf
@@ -1147,11 +1168,15 @@ class Run:
         kept = [row for row in rows if row["step"] <= last_kept]
         copies = self.files(self.source_code)
         is_edited = any(file.read_text(encoding="utf-8") != self.source_code[file.name] for file in copies)
-        if moved or kept != rows or is_edited and not self.is_finished:
+        is_anothers = not self.is_same and (self.out / "config.json").exists()
+        if moved or kept != rows or is_anothers or is_edited and not self.is_finished:
             self.set_aside(moved, copied=copies + self.files(["metrics.jsonl", "config.json"]))
 
         versions = {found.name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
-        config = json.dumps(dict(args=vars(self.args), command=self.command, versions=versions), indent=1)
+        began = self.command
+        with suppress(OSError, ValueError, KeyError):  # a later command may be no more than --out
+            began = json.loads((self.out / "config.json").read_text())["command"] if self.is_same else began
+        config = json.dumps(dict(args=vars(self.args), command=began, versions=versions), indent=1)
         texts = {"config.json": config, "metrics.jsonl": "".join(map(json_line, kept))} | self.source_code
         for name, text in texts.items():
             if name == "metrics.jsonl" or not (self.is_finished and (self.out / name).exists()):
@@ -1354,6 +1379,8 @@ def suit_transformers_4(folder: Path) -> None:
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         if settings["tokenizer_class"] == "TokenizersBackend":
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if not (folder / "config.json").exists():  # only what was trained
+        return
     with editing(folder / "config.json") as config:
         config["tie_word_embeddings"] = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
         for part in [config, *(config[name] for name in ("text_config", "encoder", "decoder") if name in config)]:
@@ -1361,7 +1388,7 @@ def suit_transformers_4(folder: Path) -> None:
             if "full_attention" in rope:  # Gemma 3 has two
                 part["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta")
                 rope = rope["full_attention"]
-            elif rope.get("rope_type", "default") != "default":
+            if rope.get("rope_type", "default") != "default":
                 part["rope_scaling"] = rope
             names = dict(rope_theta="rope_theta", rotary_emb_base="rope_theta", rotary_pct="partial_rotary_factor")
             names["partial_rotary_factor"] = "partial_rotary_factor"

@@ -1303,8 +1303,9 @@ def final_results(model: MoE, template: Template, data: dict[str, Any]) -> dict[
     results: dict[str, Any] = {}
     for split in [split for split in ("val", "test") if split in data]:
         results |= evaluate(model, data[split], split)
-        with as_base(model):
-            results[f"{split}_loss_untrained"] = evaluate(model, data[split], split)[f"{split}_loss"]
+        if not Path(model.args.model, common.EXPORT_FLAGS).exists():  # an export has its training merged in
+            with as_base(model):
+                results[f"{split}_loss_untrained"] = evaluate(model, data[split], split)[f"{split}_loss"]
     show_answers(model, template, data.get("val", []), "after")
     return {name: value for name, value in results.items() if not isinstance(value, list)}
 
@@ -1465,6 +1466,7 @@ def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
         if not args.export:
             if not args.num_experts:
                 write_adapter(lm, args, folder)
+            common.suit_transformers_4(folder)
             common.write_card(run, folder, "Trained weights for a language model", inputs, USAGE)
             common.write_run_json(run, folder, tensors, {})
             return {}
@@ -1634,12 +1636,16 @@ def build_parser() -> common.Parser:
 def preset(args: Args) -> dict[str, Any]:
     if args.experts_from:
         return JOIN
+    if args.generate:  # with an untrained --model, which is no demo
+        return {}
     return (SKILL if args.lora_r == 0 else {}) if args.data else DEMO
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if "experts_from" in typed:
+        if args.init_from:
+            raise UserError("--experts_from takes all of its weights from the skills: leave out --init_from")
         if not args.data:
             raise UserError("a join needs --data: requests of no skill, or the experts would answer those too")
         if len(set(skill_names(args))) <= len(args.experts_from):

@@ -1427,7 +1427,8 @@ def export(model: PromptT5, run: common.Run) -> dict[str, float]:
             usage = OUR_USAGE.format(base=base, row=common.literal(blank), name=name)
         else:
             write_adapter(model, base, folder)
-        common.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name="peft")
+        library = None if args.dec_prompt_tokens else "peft"
+        common.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
         common.write_run_json(run, folder, run.checkpoint()["model"], {})
     return {}
 

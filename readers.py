@@ -168,7 +168,9 @@ def file_splits(data: str, suffix: str) -> Sources:
         return dict(train=checked(data, [file for group in groups.values() for file in group], ""))
     unnamed = groups.pop("", [])
     titles = [group[0] for key, group in groups.items() if not is_plain(key)]
-    if len(named) == 2 and {file.suffix for file in titles} & {file.suffix for file in unnamed}:
+    stems = {tuple(word for word in re.split(r"[\W_]", file.name) if not split_of(word)) for file in titles}
+    is_clear = len(named) > 2 and (len(stems) < len(titles) or any(map(is_plain, groups)))  # wiki.train, wiki.test
+    if not is_clear and {file.suffix for file in titles} & {file.suffix for file in unnamed}:
         question = f"is {titles[0].name} a split of its own, or a file like {unnamed[0].name}?"
         raise UserError(f"{question} In {data}, {advice}")
     if unnamed and "train" not in named:
@@ -462,11 +464,12 @@ def json_rows(path: Path, known: set[str]) -> Iterator[Row]:
             row = Row(fields, where)
             wrapped = [fields[name] for name in "data rows records examples items instances".split() if name in fields]
             first = wrapped[0][0] if wrapped and isinstance(wrapped[0], list) and wrapped[0] else None
+            is_by_columns = row and all(isinstance(cells, dict) and "0" in cells for cells in row.values())
             if not known & row.keys() and isinstance(first, dict) and known & Row(first, where).keys():
                 yield from (Row(record, f"{where}, record {i}") for i, record in enumerate(wrapped[0], 1))
             elif isinstance(dict(row).get("train"), list):
                 raise UserError(f"{where} holds whole splits: save each as a file of named fields, as train.jsonl")
-            elif row and all(isinstance(cells, dict) and "0" in cells for cells in row.values()) or "columns" in row:
+            elif is_by_columns or row.keys() >= {"columns", "data"}:
                 raise UserError(f'{where} holds a table by columns: save it with to_json(orient="records")')
             else:
                 yield row
@@ -620,17 +623,18 @@ def warn_of_special_text(tokenizer: Any, texts: list[str]) -> None:
             warn(f"the data spells out {token}, which is read as plain text")
 
 
-def check_unknown(title: str, texts: Sequence[str], tokenizer: Any) -> None:
+def check_unknown(title: str, texts: Sequence[str], tokenizer: Any, side: str = "text") -> None:
     """What a tokenizer lacks becomes <unk>, which can be neither read nor written. T5 lacks most scripts."""
     sample = [text[:1000] for text in texts[:: len(texts) // 1000 + 1]]
-    rows = encode(tokenizer, sample, add_special_tokens=False)
+    rows = encode(tokenizer, sample, side, add_special_tokens=False)
     if any(tokenizer.unk_token_id in ids for ids in rows):
         kept = "".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
         lost = 1 - len("".join(kept.split())) / len("".join("".join(sample).split()))
-        problem = f"{title}: {max(lost, 0):.1%} of the characters are <unk> to this tokenizer"
+        problem = f"{title}: {lost:.1%} of the characters are <unk> to this tokenizer"
         if lost > 0.3:
             raise UserError(f"{problem}: use a model that has them, such as google/mt5-small")
-        warn(problem)
+        if lost > 0.001:
+            warn(problem)
 
 
 def clip(text: str, tokens: int) -> str:

@@ -1362,6 +1362,7 @@ SPELLINGS = """
     --warmup --num_warmup_steps; --max_grad_norm --clip_grad_norm; --patience --early_stopping_patience;
     --log_every --log_interval; --eval_every --valid_interval; --save_every --save_interval;
     --eval_only --validate_only"""
+WIKITEXT = r"^(--data=|--task_name=|)(wikitext-(2|103)(-raw)?-v1)$"  # the authors name it without its owner
 PLUMBING = """
     --model_type --model_cls --backbone_cls --memory_cell_cls --recurrent_wrapper_cls --target_seq_len --k1
     --data_n_workers --save_best --input_prefix --segment_ordering --memory_forward_func --memory_layers
@@ -1433,9 +1434,10 @@ def preset(args: Args) -> dict[str, Any]:
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
-    args, typed, given = build_parser().resolve(argv, preset, PAPER)
-    if args.data and re.fullmatch(r"wikitext-(2|103)(-raw)?-v1", args.data):
-        args.data = f"Salesforce/wikitext:{args.data}"
+    words = [re.sub(WIKITEXT, r"\1Salesforce/wikitext:\2", word) for word in common.command(argv)]
+    args, typed, given = build_parser().resolve(words, preset, PAPER)
+    if "data" in typed and "eval_lengths" not in typed and not args.filler and args.eval_only:
+        args.eval_lengths = None  # new data is scored as it is
     if args.data and not (args.model or args.model_cfg or args.init_from) and common.trains(args):
         args.model = "openai-community/gpt2"
     if args.data and args.model_cfg and not (args.model or args.tokenizer):

@@ -415,7 +415,7 @@ def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str
     flags = f"{READING} source_prefix seed"
     stored, about = readers.cached(tokenise, find_sources(args), tokenizer, args, flags, languages=languages)
     if "texts" not in about:
-        if args.best_by == "bleu" or args.eval_examples:
+        if is_new and (args.best_by == "bleu" or args.eval_examples):
             raise UserError("--best_by bleu and --eval_examples need pairs of texts, and this is plain text")
         tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
         if "val" not in tokens and "train" in tokens:
@@ -484,6 +484,9 @@ def find_sources(args: Args) -> dict[str, Any]:
         sides: Any = [[other_side(file, s) for file in files] for s in args.suffixes or [] if isinstance(files, Files)]
         if not any(files[0] in side for side in sides):
             continue
+        for file in files[0].parent.glob(f"*.{args.suffixes[1]}") if os.path.isdir(args.data) else []:
+            if readers.split_of(file.name) in ("train", "val") and not other_side(file, args.suffixes[0]):
+                raise UserError(f"{file} has only one side: add the other, or remove it")
         if lone := [file for file, *both in zip(files, *sides, strict=True) if None in both]:
             if split != "test":
                 raise UserError(f"{lone[0]} has only one side: add the other, or remove it")
@@ -571,7 +574,8 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
     if len(kinds) > 1:
         raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
     for side, name in enumerate(["sources", "targets"] if True in kinds else ["text"]):
-        readers.check_unknown(f"the {name}", [example[side] for example in firsts[splits[0]]], tokenizer)
+        sample = [example[side] for example in firsts[splits[0]]]
+        readers.check_unknown(f"the {name}", sample, tokenizer, "text_target" if side else "text")
 
     def read(split: str) -> Iterator[str]:
         return (example[0] for example in read_examples(sources, split, args))

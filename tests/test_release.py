@@ -98,6 +98,12 @@ def test_the_latest_releases_runs_resume_score_generate_and_export(name, format1
         torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in models))
 
 
+def test_an_earlier_releases_run_refuses_other_data(format1, tmp_path):
+    other = tiny.write_data(tmp_path / "other", "seq2seq_pretrain", seed=1)
+    with pytest.raises(SystemExit, match="is not what .* was trained on"):
+        tiny.main("seq2seq_pretrain", "--out seq2seq_pretrain --steps 9 --data", other)
+
+
 def test_a_run_whose_examples_have_changed_trains_on_but_not_with_its_hold_out(format1, lab):
     chats = Path("records/chats.jsonl")
     chats.write_text(chats.read_text().split("\n", 1)[1])

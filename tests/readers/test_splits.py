@@ -64,6 +64,7 @@ def test_layouts(files, expected, left, tmp_path, capsys):
         ("emma.txt night_train.txt", "is night_train.txt a split of its own, or a file like emma.txt"),
         ("emma.txt the_acid_test.txt", "is the_acid_test.txt a split of its own"),
         ("train-0-of-3.txt train-2-of-3.txt", "only 2 of its 3 shards"),
+        ("night_train.txt a_test_of_love.txt orchard.txt", "a split of its own"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(files, message, tmp_path):

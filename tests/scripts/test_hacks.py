@@ -24,6 +24,16 @@ def test_after_an_edit_the_same_command_is_refused_and_restart_trains_anew(lab, 
     assert tiny.checkpoint(out / "earlier/1")["step"] == 6 and (out / "earlier/1/export").is_dir()
 
 
+def test_a_requeued_restart_goes_on(lab, tmp_path):
+    out = lab.run(SCRIPT, tmp_path / "run")
+    with tiny.stopping_at(3):
+        lab.run(SCRIPT, out, "--restart")
+    lab.run(SCRIPT, out, "--restart")
+    tiny.assert_same_weights(out, out / "earlier/1")
+    assert not (out / "earlier/2").exists()
+    assert (lab.run(SCRIPT, out, "--restart") / "earlier/2").exists()  # it had ended
+
+
 def test_naming_the_checkpoint_goes_on_with_edited_code(lab, tmp_path):
     out, edited = lab.run(SCRIPT, tmp_path / "run", "--steps 2"), tiny.hack(SCRIPT, tmp_path, NEW_FLAG)
     edited.main(lab.command(SCRIPT, out, "--steps 3 --resume", out / "last.pt"))

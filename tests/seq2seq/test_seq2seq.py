@@ -202,6 +202,10 @@ def test_two_sides_in_shards_and_compressed(lab, tmp_path):
         return list(s2s.read_examples(s2s.find_sources(args), "train", args))
 
     assert pairs("") == pairs("*.de") == [["red", "red"], *pairs("train-1.en.gz")] == [["red", "red"], ["red", "sun"]]
+    (tmp_path / "valid.en").write_text("red\n")
+    with pytest.raises(s2s.UserError, match="valid.en has only one side"):
+        pairs("")
+    (tmp_path / "valid.en").unlink()
     (tmp_path / "train-0.en").unlink()
     with pytest.raises(s2s.UserError, match="train-0.de has only one side"):
         pairs("")

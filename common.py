@@ -701,7 +701,8 @@ class Parser(argparse.ArgumentParser):
             with suppress(OSError, ValueError, KeyError, TypeError):  # `--out` alone would mean the demo
                 config = json.loads(Path(args.out, "config.json").read_text())
                 if not {"data", "datasets"} & {*typed} and (config["args"]["data"] or config["args"]["datasets"]):
-                    advice = f"repeat `{shlex.join(config['command'] + ['--restart'] * args.restart)}`, or give the demo another --out"
+                    first = shlex.join(config["command"] + ["--restart"] * args.restart)
+                    advice = f"repeat `{first}`, or give the demo another --out"
                     raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
             return {}
         saved = read_checkpoint(source, self.prog if is_own else None)

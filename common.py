@@ -1380,6 +1380,9 @@ def suit_transformers_4(folder: Path) -> None:
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         if settings["tokenizer_class"] == "TokenizersBackend":
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+            splitter = json.loads((folder / "tokenizer.json").read_bytes())["pre_tokenizer"] or {}
+            if splitter.get("add_prefix_space"):
+                settings["add_prefix_space"] = True
     if not (folder / "config.json").exists():  # only what was trained
         return
     with editing(folder / "config.json") as config:

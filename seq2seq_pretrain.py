@@ -993,6 +993,8 @@ def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> dict[str, float]:
     inputs += " It maps `{}` to `{}`.".format(*map(common.literal, args.suffixes)) if args.suffixes else ""
     if common.rank() == 0:
         with common.exporting(run) as folder:
+            if not getattr(model.lm.config, "scale_decoder_outputs", True):  # transformers 4 ties no such T5's head
+                model.lm.lm_head.weight = nn.Parameter(model.lm.lm_head.weight.clone())
             model.lm._keys_to_ignore_on_save = None  # Marian would leave out its positions, which have been trained
             model.lm.to("cpu", common.DTYPES[args.dtype if args.export else "fp32"]).save_pretrained(folder)
             common.for_serving(tokenizer, causal=False).save_pretrained(folder)

@@ -106,6 +106,12 @@ def test_an_export_has_the_keys_that_transformers_4_reads(script, family, lab, t
     config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer_config.json"))
     assert config.get("rope_theta") == rope.get("rope_theta") and config["tie_word_embeddings"] is False
     assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in tokenizer
+    assert b'"lm_head.weight"' in (folder / "model.safetensors").read_bytes()  # since the config says that it is untied
+
+
+def test_a_new_tokenizer_keeps_its_leading_space_under_transformers_4(lab, tmp_path):
+    folder = exported(lab, "seq2seq_pretrain", tmp_path, "--model None --size tiny --vocab_size 400")
+    assert json.loads((folder / "tokenizer_config.json").read_text())["add_prefix_space"]
 
 
 def test_prompts_share_one_t5(lab, tmp_path):

@@ -1069,8 +1069,7 @@ class Run:
         if self.resuming and trains(self.args) and self.data != trained_on:
             # Another version may make other examples of the same files.
             was = self.saved["args"]
-            paths = [name for name in ("data", "val_data") if not is_gone(was[name])]
-            is_elsewhere = any(was[name] != vars(self.args)[name] for name in paths)
+            is_elsewhere = was["data"] != self.args.data and not is_gone(was["data"])
             has_changed = self.notes.get("files") not in (None, about["files"]["train"])
             if self.saved["version"] == VERSION or is_elsewhere or has_changed:
                 advice = "restore it, pass --restart, or change --out"
@@ -1392,7 +1391,7 @@ def suit_transformers_4(folder: Path) -> None:
             if "full_attention" in rope:  # Gemma 3 has two
                 part["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta")
                 rope = rope["full_attention"]
-            if rope.get("rope_type", "default") != "default":
+            if rope.get("rope_type", "default") not in ("default", "proportional"):  # the latter is Gemma 4's own
                 part["rope_scaling"] = rope
             names = dict(rope_theta="rope_theta", rotary_emb_base="rope_theta", rotary_pct="partial_rotary_factor")
             names["partial_rotary_factor"] = "partial_rotary_factor"

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import tiny
@@ -37,7 +38,7 @@ def test_every_command_has_real_flags_and_values(monkeypatch):
 
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_the_readmes_commands_run_on_small_stand_ins(script, lab, tmp_path):
+def test_the_readmes_commands_run_on_small_stand_ins(script, lab):
     stories = "".join(f'{{"input": "red {word}.", "question": "dog?", "target": "sun"}}\n' for word in tiny.WORDS)
     files = {"babi/qa1/train.jsonl": stories, "war_and_peace.txt": "Red dog sun. " * 900}
     files |= {f"multi30k/train.{suffix}": "\n".join(tiny.WORDS) for suffix in ("de", "en")}
@@ -47,13 +48,13 @@ def test_the_readmes_commands_run_on_small_stand_ins(script, lab, tmp_path):
         "ag_news/valid.csv": "text,label\nred,world\n",
     }
     for name, content in files.items():
-        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "data" / name).write_text(content)
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text(content)
     base = lab.command(script, "unused")[1]
     stand_in = dict(rmt_lm=["--tokenizer", base], seq2seq_pretrain=[]).get(script, ["--model", base])
     flags = next(flags for name, flags in commands(tiny.ROOT / "README.md") if name == script and "--data" in flags)
     tiny.main(script, *flags, *stand_in, "--steps 2")
-    (out,) = (tmp_path / "out").iterdir()
+    (out,) = Path("out").iterdir()
     assert tiny.results(out)["val_loss"] > 0 and out.name != script  # that folder is the demo's
 
 

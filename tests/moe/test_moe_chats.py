@@ -53,7 +53,7 @@ def template_of(lab, source):
     tokenizer.chat_template = source
     specials = re.findall(r"<[|｜][^<>\s'\"]+>|<[^<>\s'\"]+\|>|<(?:start|end)_of_\w+>|</assistant>", source)
     tokenizer.add_tokens(sorted(set(specials)), special_tokens=True)
-    return moe_sft.Template(tokenizer, source, "2025-01-31")
+    return moe_sft.Template(tokenizer, source, str(datetime.date.today()))
 
 
 def written(template, record):
@@ -69,7 +69,7 @@ def written(template, record):
 def stock_prompts(template, messages, tools):
     """The generation prompts that transformers gives for messages in one of the plain forms."""
     for mode in ({}, dict(enable_thinking=True, thinking=True), dict(enable_thinking=False, thinking=False)):
-        options = dict(tokenize=False, tools=tools, strftime_now=datetime.date(2025, 1, 31).strftime, **mode)
+        options = dict(tokenize=False, tools=tools, **mode)
         yield (
             template.tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, **options),
             template.tokenizer.apply_chat_template(messages[:2], **options) if not tools else "",
@@ -211,7 +211,7 @@ def test_the_defaults_keep_the_template_the_bits_and_the_answers_and_score_the_b
         ]
         losses.append(stock(tokens, labels=tokens.where(torch.arange(tokens.shape[1]) >= start, -100)).loss.item())
     assert min(abs(loss - results["val_loss_untrained"]) for loss in losses) < 1e-4
-    with pytest.raises(SystemExit, match="of the answers' tokens lie past 512 tokens.*--max_length 512"):
+    with pytest.raises(SystemExit, match="of the answers' tokens lie past 512.*--max_length 512"):
         lab.run("moe_sft", tmp_path / "short", "--data", data)
     lab.run("moe_sft", tmp_path / "short", "--data", data, "--max_length 512 --steps 1")
 

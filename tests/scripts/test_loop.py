@@ -223,7 +223,7 @@ def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
         assert counts[1] - counts[0] == 1
 
 
-@pytest.mark.parametrize("script", ["rmt_lm", "seq2seq_pretrain"])  # a decoder, and an encoder-decoder
+@pytest.mark.parametrize("script", ["rmt_lm", "moe_sft"])  # the two whose layers have hooks
 def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, monkeypatch):
     """Tracing is what can fail or repeat, so the slow code generation behind it is left out."""
     from torch._dynamo.testing import CompileCounterWithBackend

@@ -431,36 +431,31 @@ class SparseBlock(nn.Module):
 
     def forward(self: Any, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)  # (N, d)
-        h = self.dropout(self.wi(flat).relu_())  # (N, inner)
+        h = self.wi(flat).relu_()  # (N, inner)
         rows, columns = h.nonzero().T.contiguous()
         if len(rows) > 0.15 * h.numel():
-            return self.wo(h).view_as(x)
-        scale = 1 / (1 - self.dropout.p * self.training)
-        values = Nonzeros.apply(flat, self.wi.weight, h.detach()[rows, columns], rows, columns, scale)
-        return sparse_product(values, rows, columns, len(flat), self.wo.weight.T).view_as(x)
+            return self.wo(self.dropout(h)).view_as(x)
+        values = Nonzeros.apply(flat, self.wi.weight, h.detach()[rows, columns], rows, columns)
+        return sparse_product(self.dropout(values), rows, columns, len(flat), self.wo.weight.T).view_as(x)
 
 
 class Nonzeros(torch.autograd.Function):
-    """Gives some `values` of scale * x @ weight.T their gradient, at a cost that goes by their number."""
+    """Gives some `values` of x @ weight.T their gradient, at a cost that goes by their number."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, values: Tensor, rows: Tensor, columns: Tensor, scale: float
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight, rows, columns)
-        ctx.scale = scale
         ctx.N = len(x)
         return values.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, rows, columns = ctx.saved_tensors
-        grad = ctx.scale * grad
         of_weight = None
         if x is not None:
             by = columns.argsort(stable=True)
             of_weight = sparse_product(grad[by], columns[by], rows[by], len(weight), x)
-        return sparse_product(grad, rows, columns, ctx.N, weight), of_weight, None, None, None, None
+        return sparse_product(grad, rows, columns, ctx.N, weight), of_weight, None, None, None
 
 
 def sparse_product(values: Tensor, rows: Tensor, columns: Tensor, N: int, dense: Tensor) -> Tensor:

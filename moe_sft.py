@@ -35,6 +35,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import common
 import readers
@@ -112,7 +113,7 @@ class Experts(nn.Module):
         inner = F.grouped_mm(h.index_select(0, tokens), self.down.mT, offs=ends)  # (N k, r)
         gated = self.activation(inner) * gates.flatten().index_select(0, order)[:, None]
         outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
-        return torch.zeros_like(h).index_add_(0, tokens, outer)
+        return torch.zeros_like(h).scatter_add_(0, tokens[:, None].expand_as(outer), outer)  # index_add_ keeps `outer`
 
     # Two hooks join it to a stock layer. They stand here because exports get a copy of this class.
 
@@ -183,6 +184,7 @@ class MoE(nn.Module):
         self.stock = stock  # the weights that --model brings back, which no checkpoint needs
         self.experts = lm.experts
         self.packs = False  # examples share a pass, and still don't see each other: see `choose_fast_paths`
+        self.attends_apart = False  # see `attention`
         self.has_plain_head = False  # the logits are the head's output and no more
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
@@ -208,7 +210,8 @@ class MoE(nn.Module):
     def run(self, module: nn.Module, batch: Batch) -> Tensor:
         """A stock module's output at the N tokens. Positions that start again tell it where each example begins."""
         if self.packs:
-            return module(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False)[0][0]
+            hint = dict(example_lengths=batch.lengths) if self.attends_apart else {}
+            return module(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False, **hint)[0][0]
         examples = batch.tokens.split(batch.lengths, dim=1)
         return torch.cat([module(input_ids=tokens, use_cache=False)[0][0] for tokens in examples])
 
@@ -398,9 +401,9 @@ def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) 
 
 
 def pass_tokens(args: Args, device: torch.device) -> float:
-    """Attention over a packed row costs the square of its length, and only one pass's activations are held."""
+    """Only one pass's activations are held, but each pass reads all of the weights."""
     if args.pass_tokens is None:
-        return 512 if device.type == "cpu" else 4096
+        return 1024 if device.type == "cpu" else 4096
     return args.pass_tokens or math.inf
 
 
@@ -1074,6 +1077,7 @@ def load_data(args: Args, template: Template, config: Any) -> tuple[dict[str, An
 LARGE = 3e9  # weights in the layers, from which a base is kept in 4 bits. Rounding costs a small one too much
 # Where multimodal checkpoints keep the weights of their language model.
 TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
+ONLY_CAUSAL = "llama mistral granite qwen2 qwen3 phi3 olmo2 smollm3".split()  # the families that `attention` knows
 Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
 
 
@@ -1109,6 +1113,15 @@ def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
         return F.linear_cross_entropy(hidden, head.weight, batch.targets, linear_bias=head.bias, **settings)
 
 
+def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, example_lengths: Any = None, **more: Any) -> Any:
+    """The stock SDPA, on each example of a packed row in turn. Under a mask, it would compute all N x N scores."""
+    if example_lengths is None:
+        return sdpa_attention_forward(layer, q, k, v, mask, **more)
+    examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)  # (1, heads, length, width)
+    outputs = [sdpa_attention_forward(layer, *example, None, **more)[0] for example in examples]
+    return torch.cat(outputs, dim=1), None
+
+
 @torch.no_grad()
 def choose_fast_paths(model: MoE) -> None:
     """Each is taken only if it gives this very model's result."""
@@ -1117,6 +1130,10 @@ def choose_fast_paths(model: MoE) -> None:
         rows = np.arange(first, first + 4), np.arange(20, 24)
         return collate([Example(row, row > 0) for row in rows], model.lm.device)
 
+    config = model.lm.config
+    if config.model_type in ONLY_CAUSAL and not getattr(config, "sliding_window", None) and not model.args.compile:
+        transformers.AttentionInterface.register("sdpa", attention)
+        model.attends_apart = True
     model.packs = True
     with common.blame(f"can't train {model.args.model}"), common.autocast(model.args, model.lm.device):
         one, other = (model.logits(probe(first)) for first in (10, 30))
@@ -1386,6 +1403,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers import {config}, {model}
 
 
@@ -1620,7 +1638,7 @@ def build_parser() -> common.Parser:
     flag = parser.section("free")
     flag("--epochs", type=POSITIVE, default=1.0, help="over the data, where --steps is -1")
     flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
-    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 512 on a CPU and 4096 on a GPU")
+    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 1024 on a CPU, 4096 on a GPU")
     flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
     flag("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
     flag("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")

@@ -100,6 +100,26 @@ def test_the_chunked_head_has_the_plain_loss_and_gradient(lab, dtype):
     torch.testing.assert_close(*found, rtol=1e-4 if dtype == "fp32" else 0.02, atol=1e-3 if dtype == "fp32" else 0.05)
 
 
+@pytest.mark.parametrize("family, dtype", [*((name, "fp32") for name in moe_sft.ONLY_CAUSAL), ("llama", "bf16")])
+def test_attention_by_example_has_the_masked_loss_and_gradient(lab, family, dtype, monkeypatch):
+    base = lab.model(family, sliding_window=None)
+    model, found, widest = tiny.shake(build(lab, family, f"--dtype {dtype} --model {base}")), [], []
+    stock = F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, *rest, **more: widest.append(q.shape[2]) or stock(q, *rest, **more)
+    )
+    for model.attends_apart in (model.attends_apart, False):
+        with common.autocast(model.args, CPU):
+            loss = model(moe_sft.collate(examples(10, 2, 25), CPU)).prediction
+        found.append([loss, *torch.autograd.grad(loss, [experts.up for experts in model.experts])])
+    assert widest == [9, 1, 24] * len(model.experts) + [34] * len(model.experts)
+    torch.testing.assert_close(*found, rtol=1e-4 if dtype == "fp32" else 0.02, atol=1e-3 if dtype == "fp32" else 0.05)
+
+
+def test_a_sliding_window_keeps_its_mask(lab):
+    assert not build(lab, "mistral", f"--model {lab.model('mistral', sliding_window=4)}").attends_apart
+
+
 @pytest.mark.parametrize("family", ["llama", "opt"])
 def test_recomputation_changes_nothing(lab, family):
     outcomes, calls = [], []

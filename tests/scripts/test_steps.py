@@ -42,12 +42,12 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     assert y.mean().item() == pytest.approx(1, abs=0.01) and torch.equal(model.eval()(x), x)
 
 
-@pytest.mark.parametrize("dropout, frozen, shift", [(0.0, True, 0.3), (0.3, False, 0.3), (0.3, False, 0.0)])
-def test_the_sparse_block_equals_t5s_own(dropout, frozen, shift):
+@pytest.mark.parametrize("frozen, shift", [(True, 0.3), (False, 0.3), (False, 0.0)])
+def test_the_sparse_block_equals_t5s_own(frozen, shift):
     stock = transformers.models.t5.modeling_t5.T5DenseActDense(transformers.T5Config(d_model=16, d_ff=64))
     torch.manual_seed(0)
     stock.wi.weight.data.normal_(std=0.2)
-    stock.dropout = Dropout(dropout)
+    stock.dropout = torch.nn.Threshold(0.2, 0.0)  # it drops the same numbers, however they are laid out
     stock.wi.weight.data -= shift  # then most of the ReLU's inputs are below zero
     ours = copy.deepcopy(stock.requires_grad_(not frozen))
     ours.__class__ = common.SparseBlock
@@ -55,7 +55,6 @@ def test_the_sparse_block_equals_t5s_own(dropout, frozen, shift):
     x.data[0, :3] -= 0.5
     x.data[1, 2] = 0  # a row with no nonzeros
     for block in (stock, ours):
-        torch.manual_seed(0)
         y = block(x)
         found.append([y, *torch.autograd.grad(y.square().sum(), [x, *([] if frozen else block.parameters())])])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

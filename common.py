@@ -45,7 +45,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 Args = argparse.Namespace
 Saved = dict[str, Any]  # a checkpoint or an export, in memory
-VERSION = "0.2.0"  # raise it with each release of the source: it tells an upgrade from a user's edit
+VERSION = "0.3.0"  # raise it with each release of the source: it tells an upgrade from a user's edit
 FORMAT = 1  # of checkpoints and exports
 DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)
 

@@ -46,6 +46,7 @@ class Batch(NamedTuple):
     tokens: Tensor  # (B, overlap + L + 1). A segment first rereads `overlap` tokens of the one before
     scored: np.ndarray  # (B, L), true where the next token counts in the loss
     begins: np.ndarray  # (B,). All texts end in the last segment, so a shorter one begins in a later one
+    segment_length: int  # S. It is less than the model's in --story_warmup
 
 
 class RMT(nn.Module):
@@ -150,7 +151,7 @@ class RMT(nn.Module):
             state = self.next_state(state, hidden[:, end:], by_layer, noise)
             if noise:
                 for association, m in zip(self.associations, by_layer, strict=True):
-                    loss = loss + association.cost_of_writing(m)
+                    loss = loss + association.cost_of_writing(m, noise)
         return state, loss, wrong
 
     def forward(
@@ -225,6 +226,7 @@ class Association(nn.Module):
 
     EPS = 1e-5
     WRITE_COST = 0.004  # in the loss, under --memory_noise
+    PUSH = 0.7  # a write's strength is pushed up by at most this share of the noise, or down by the rest
 
     def __init__(self, d: int, k: int) -> None:
         super().__init__()
@@ -261,9 +263,9 @@ class Association(nn.Module):
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
             if noise:
-                # Faint writes of irrelevant text add up over thousands of segments.
-                # A random push upwards teaches the model to give such text a far lower strength.
-                push = torch.rand_like(strength[:, :1])  # (B, 1, 1)
+                # A random push teaches the model to write firmly or not at all.
+                # It goes both ways, or the model would come to count on it, and write too faintly without.
+                push = torch.rand_like(strength[:, :1]) + self.PUSH - 1  # (B, 1, 1)
                 strength = strength + noise * push
             beta = strength.sigmoid()
             old, seen = self.look_up(state, keys)
@@ -282,9 +284,9 @@ class Association(nn.Module):
             both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
             return state + keys.mT @ both
 
-    def cost_of_writing(self, m: Tensor) -> Tensor:
+    def cost_of_writing(self, m: Tensor, noise: float) -> Tensor:
         """Without it, irrelevant text is written too, under a key that is never read but leaks into the others."""
-        strength = self.strength(m).float()
+        strength = self.strength(m).float() + self.PUSH * noise  # even faint writes add up over thousands of segments
         return self.WRITE_COST * F.softplus(strength).sum()
 
 
@@ -298,7 +300,7 @@ def add_noise(state: Tensor, noise: float) -> Tensor:
 
 # ---- Training
 
-MASTERED = 0.9  # the share of right answers in training above which --hurry moves on faster
+MASTERED = 0.97  # the share of right answers in training above which --hurry moves on faster
 
 
 @common.entry_point()
@@ -365,7 +367,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         length = batch.scored.shape[1]
         run.count(common.global_batch(args) * length, finite)
-        shown = dict[str, float](segments=math.ceil(length / model.segment_length))
+        shown = dict[str, float](segments=math.ceil(length / batch.segment_length))
         if hurries:
             accuracy.lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
             shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
@@ -430,17 +432,21 @@ def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
     done = min(step + ahead - 1, args.steps - 1)
     count = common.global_batch(args)
     warmup = int(args.story_warmup * args.steps) if isinstance(data, Questions) else 0
+    split = 1
     if isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
-        share = np.interp(done / warmup, [0.25, 0.8], [0.2, 1.0])
+        share = np.interp(done / warmup, [0.1, 0.6], [0.2, 1.0])
         texts = data.sample(0, (step - 1) * count, count, float(share))
+        if done > 0.2 * warmup and args.num_mem_tokens:
+            # Short segments hold a fact or two each, as they will in a book. So the memory learns, without the filler.
+            split = int(np.random.default_rng([args.seed, step]).choice([2, 3, 4, 6]))
     else:
         n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
         if args.vary_n_segments:
             n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
         texts = data.sample(n, (step - 1) * count, count)
     parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
-    return [collate(model, part) for part in common.share(parts)]
+    return [collate(model, part, split=split) for part in common.share(parts)]
 
 
 # ---- Batches and their segments
@@ -481,17 +487,18 @@ def long_apart(texts: Sequence[Text]) -> list[Sequence[Text]]:
     return long_apart(short) + long_apart(long) if long else [texts]
 
 
-def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf) -> Batch:
+def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf, split: int = 1) -> Batch:
     """The positions from `low` to `high`. Each text begins where a segment does, as it would alone."""
+    S = max(model.segment_length // split, 1)
     lengths = np.array([text.length for text in texts])
-    counts = (lengths - 1) // model.segment_length + 1  # of segments
-    begins = (counts.max() - counts) * model.segment_length
+    counts = (lengths - 1) // S + 1  # of segments
+    begins = (counts.max() - counts) * S
     ends = begins + lengths
     high = int(min(high, ends.max()))
     rows = [text.tokens(low - model.args.overlap - at, high + 1 - at) for text, at in zip(texts, begins, strict=True)]
     left = ends[:, None] - np.arange(low, high)  # (B, L), positions until each text's end
     scored = (0 < left) & (left <= [[text.scored] for text in texts])
-    return Batch(common.to_device(np.stack(rows), model.memory.device), scored, begins - low)
+    return Batch(common.to_device(np.stack(rows), model.memory.device), scored, begins - low, S)
 
 
 class Segment(NamedTuple):
@@ -510,7 +517,7 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
     inputs = batch.tokens[:, :-1]
     targets = batch.tokens[:, args.overlap + 1 :]
     L = targets.shape[1]
-    S = L if args.sliding_window else model.segment_length
+    S = L if args.sliding_window else batch.segment_length
     starts = range(0, L, S)
     # With segments a b c d e and k2 = 2, the cuts are a | b c | d e. If only e is scored, only d e needs a graph.
     cuts = starts[-args.k2 : 0 : -args.k2] if args.k2 > 0 else range(0)
@@ -940,10 +947,10 @@ DEMO_CONFIG = dict(model_type="llama", hidden_size=96, intermediate_size=128, nu
 DEMO_CONFIG |= dict(num_attention_heads=8)
 DEMO_CONFIG |= dict(initializer_range=0.08, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
 # --model_cfg tiny. A short convolution ties each word to those before it, which attention alone is slow to learn.
-TINY_CONFIG = DEMO_CONFIG | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=3, pad_token_id=None)
-TINY_CONFIG |= dict(layer_types=["conv", "full_attention", "full_attention"], conv_L_cache=8)
+TINY_CONFIG = DEMO_CONFIG | dict(model_type="lfm2", hidden_size=64, num_hidden_layers=4, pad_token_id=None)
+TINY_CONFIG |= dict(layer_types=["conv"] + 3 * ["full_attention"], conv_L_cache=8, initializer_range=0.04)
 TINY_CONFIG |= dict(num_attention_heads=4, num_key_value_heads=4, block_auto_adjust_ff_dim=False)
-TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))
+TINY_CONFIG |= dict(rope_parameters=dict(rope_type="default", rope_theta=100.0))
 POSITION_WISE = "gpt2 gpt_neox llama gemma2 bloom lfm2".split()  # the families that `skipping_last_block` knows
 
 
@@ -1349,8 +1356,8 @@ DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=6000, hurry=2, story_warmup=0.35, curriculum=[2, 2, 2, 3, 4, 6, 8, 8], vary_n_segments=True)
-TINY |= dict(optimizer="muon", lr=3e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
+TINY |= dict(steps=7500, hurry=2, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
+TINY |= dict(optimizer="muon", lr=2e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 
 # The authors' run_finetuning_lm_rmt.py: what it uses where a launch line is silent, and its names for our flags.
@@ -1395,8 +1402,8 @@ def build_parser() -> common.Parser:
     flag("--max_n_segments", type=COUNT, help="segments in a window; left out, the curriculum's last, else 2")
     flag("--input_seq_len", type=COUNT, help="a window's length in tokens, in place of --max_n_segments")
     flag("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
-    flag("--story_warmup", type=SHARE, default=0.0, help="share of --steps: no filler, short records first")
-    flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 90%% of answers are right")
+    flag("--story_warmup", type=SHARE, default=0.0, help="share of --steps without filler, in short segments")
+    flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 97%% of answers are right")
     flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")

@@ -18,6 +18,8 @@ import pytest
 import tiny
 import torch
 
+import rmt_lm
+
 FORMAT1 = tiny.ROOT / "tests" / "format1"
 LATEST = tiny.ROOT / "tests" / "releases" / "a972e50"
 COMMANDS = json.loads((LATEST / "commands.json").read_text())
@@ -76,7 +78,10 @@ def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_latest_releases_runs_resume_score_generate_and_export(name, format1, capsys):
+def test_the_latest_releases_runs_resume_score_generate_and_export(name, format1, capsys, monkeypatch):
+    cost = rmt_lm.Association.cost_of_writing  # that release's noise only pushed up, and wasn't in the cost
+    monkeypatch.setattr(rmt_lm.Association, "PUSH", 1.0)
+    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda self, m, noise: cost(self, m, 0.0))
     script, flags = COMMANDS[name].values()
     results = tiny.results(name)
     tiny.main(script, flags, "--out", f"{name}-stopped")

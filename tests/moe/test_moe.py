@@ -108,10 +108,11 @@ def test_attention_by_example_has_the_masked_loss_and_gradient(lab, family, dtyp
     monkeypatch.setattr(
         F, "scaled_dot_product_attention", lambda q, *rest, **more: widest.append(q.shape[2]) or stock(q, *rest, **more)
     )
-    for model.attends_apart in (model.attends_apart, False):
+    for _ in range(2):
         with common.autocast(model.args, CPU):
             loss = model(moe_sft.collate(examples(10, 2, 25), CPU)).prediction
         found.append([loss, *torch.autograd.grad(loss, [experts.up for experts in model.experts])])
+        model.attends_apart = False
     assert widest == [9, 1, 24] * len(model.experts) + [34] * len(model.experts)
     torch.testing.assert_close(*found, rtol=1e-4 if dtype == "fp32" else 0.02, atol=1e-3 if dtype == "fp32" else 0.05)
 

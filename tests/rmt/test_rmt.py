@@ -29,7 +29,9 @@ def build(lab, family, flags=""):
 def read(model, tokens, history, **options):
     """The model on rows of tokens, which are scored from position `history` on."""
     B, L = len(tokens), tokens.shape[1] - 1 - model.args.overlap
-    return model(rmt_lm.Batch(tokens, np.tile(np.arange(L) >= history, (B, 1)), np.zeros(B)), **options)
+    return model(
+        rmt_lm.Batch(tokens, np.tile(np.arange(L) >= history, (B, 1)), np.zeros(B), model.segment_length), **options
+    )
 
 
 def naive_logits(lm, memory, tokens, cuts=(), reset=False):

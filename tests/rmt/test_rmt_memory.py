@@ -161,7 +161,16 @@ def test_under_noise_each_write_costs_its_strength(lab):
         association.strength.bias.data.fill_(2.0)
     writes = 3 * 3 * len(model.associations) * M  # windows x segments that write x layers x memory tokens
     added = read(model, tokens, 0, noise=1.0)[1] - read(model, tokens, 0)[1]
-    assert added.item() == pytest.approx(0.004 * writes * math.log(1 + math.exp(2)), rel=1e-2)
+    assert added.item() == pytest.approx(0.004 * writes * math.log(1 + math.exp(2 + 0.7)), rel=1e-2)
+
+
+def test_noise_pushes_a_write_both_ways():
+    """Or evaluation, which has no push, would write more faintly than training ever did."""
+    torch.manual_seed(0)
+    association = tiny.shake(rmt_lm.Association(8, 4))
+    state, m = torch.zeros(2000, 24, 9), torch.randn(1, 1, 8).expand(2000, -1, -1)
+    plain, pushed = (association.write(state, m, noise)[..., :-1].norm(dim=(1, 2)) for noise in (0.0, 3.0))
+    assert (pushed < plain).float().mean().item() == pytest.approx(0.3, abs=0.04)
 
 
 @pytest.mark.parametrize("step, noise", [(120, 0), (140, 1), (160, 2)])

@@ -68,6 +68,19 @@ def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kin
     assert predicted == answers
 
 
+def test_the_stories_are_read_in_short_segments_until_the_filler_comes(lab, tmp_path):
+    flags = [*sum(write_task(tmp_path), []), "--memory associative --overlap 3 --num_mem_tokens 2 --steps 100"]
+    model, _, data = load(lab, tmp_path, *flags, "--story_warmup 0.5 --input_size 17")
+    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(1, 101)]
+    lengths = [batch.segment_length for batch in batches]
+    assert set(lengths[:11]) == set(lengths[50:]) == {12} and set(lengths[11:50]) == {2, 3, 4, 6}
+
+    short = load(lab, tmp_path, *flags, "--input_size 9")[0]  # its segments are a third as long
+    texts = data["train"].sample(0, 0, 6)
+    assert model(rmt_lm.collate(model, texts, split=3))[1].item() == pytest.approx(step(short, texts))
+    assert step(model, texts) != pytest.approx(step(short, texts))
+
+
 def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
     task, filler = write_task(tmp_path)
     _, tokenizer, data = load(lab, tmp_path, *task, *filler)

@@ -403,7 +403,7 @@ def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) 
 def pass_tokens(args: Args, device: torch.device) -> float:
     """Only one pass's activations are held, but each pass reads all of the weights."""
     if args.pass_tokens is None:
-        return 1024 if device.type == "cpu" else 4096
+        return 896 if device.type == "cpu" else 4096
     return args.pass_tokens or math.inf
 
 
@@ -1113,10 +1113,11 @@ def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
         return F.linear_cross_entropy(hidden, head.weight, batch.targets, linear_bias=head.bias, **settings)
 
 
-def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, example_lengths: Any = None, **more: Any) -> Any:
+def attention(layer: Any, *inputs: Any, example_lengths: list[int] | None = None, **more: Any) -> Any:
     """The stock SDPA, on each example of a packed row in turn. Under a mask, it would compute all N x N scores."""
-    if example_lengths is None:
-        return sdpa_attention_forward(layer, q, k, v, mask, **more)
+    if example_lengths is None:  # generation, or another model of this process
+        return sdpa_attention_forward(layer, *inputs, **more)
+    q, k, v, _mask = inputs
     examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)  # (1, heads, length, width)
     outputs = [sdpa_attention_forward(layer, *example, None, **more)[0] for example in examples]
     return torch.cat(outputs, dim=1), None
@@ -1638,7 +1639,7 @@ def build_parser() -> common.Parser:
     flag = parser.section("free")
     flag("--epochs", type=POSITIVE, default=1.0, help="over the data, where --steps is -1")
     flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
-    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 1024 on a CPU, 4096 on a GPU")
+    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 896 on a CPU and 4096 on a GPU")
     flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
     flag("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
     flag("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")

@@ -1,7 +1,7 @@
 """Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
 
 python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
-python docs/plot.py recall out/qa1 out/qa2 out/qa4 out/qa5
+python docs/plot.py recall out/qa1 out/two out/qa4 out/qa5
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/all maths.jsonl code.jsonl chat.jsonl
 """
@@ -63,24 +63,27 @@ def curves(*runs: Path) -> None:
 
 
 def recall(*runs: Path) -> None:
-    """Accuracy against length, of the test split if there is one."""
+    """Accuracy against length, of the test split if there is one, and of each of its files if it has several."""
     import rmt_lm
 
     _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
 
-    def draw(run: Path, ending: str, label: str, style: str) -> int:
+    def draw(run: Path, key: str, label: str, style: str) -> int:
         args, scores = flags(run), results(run)
         size = rmt_lm.segment_length(Namespace(**dict(memory="paper", overlap=0) | args))
-        key = ("test" if "test_accuracy" in scores else "val") + "_accuracy" + ending
         matches = filter(None, (re.fullmatch(rf"{key}(?:_at_(\d+))?", name) for name in scores))
         points = sorted((int(match[1] or args["max_n_segments"]) * size, scores[match[0]]) for match in matches)
         axes.semilogx(*zip(*points, strict=True), style, label=label)
         return size * args["max_n_segments"]
 
+    colors = (f"C{i}" for i in itertools.count())
     for run in runs:
-        color = f"C{runs.index(run)}"
-        draw(run, "", run.name, f"{color}o-")
-        trained = draw(run, "_no_memory", f"{run.name}, memory reset", f"{color}.--")
+        split = "test" if "test_accuracy" in results(run) else "val"
+        files = re.findall(rf"^{split}_(.+_)accuracy$", "\n".join(results(run)), re.M)
+        for file, color in zip(files or [""], colors, strict=False):
+            label = f"{run.name} {file[:-1]}".strip()
+            draw(run, f"{split}_{file}accuracy", label, f"{color}o-")
+            trained = draw(run, f"{split}_{file}accuracy_no_memory", f"{label}, memory reset", f"{color}.--")
     axes.axvline(trained, color="gray", linestyle=":", label="longest text in training")
     axes.set(xlabel="length of the text (tokens)", ylabel="right answers (%)", ylim=(-5, 105))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)

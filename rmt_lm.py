@@ -489,7 +489,7 @@ def long_apart(texts: Sequence[Text]) -> list[Sequence[Text]]:
 
 def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf, split: int = 1) -> Batch:
     """The positions from `low` to `high`. Each text begins where a segment does, as it would alone."""
-    S = max(model.segment_length // split, 1)
+    S = max(model.segment_length // split, 1)  # see `fetch`
     lengths = np.array([text.length for text in texts])
     counts = (lengths - 1) // S + 1  # of segments
     begins = (counts.max() - counts) * S

@@ -36,10 +36,15 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 import common
+import options
 import readers
-from common import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE, Args, UserError, say
+import run_folder
+import stock_models
+from common import Args, UserError, say
+from options import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
 # ---- The method. B examples packed into one row of N tokens, width d, E experts of width r, k chosen, vocabulary V.
@@ -263,15 +268,19 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, build_parser(), __file__, argv)
-    scaler = common.precision(args, device)
+    run = run_folder.Run(args, build_parser(), argv)
+    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
+    args.dtype = common.choose_dtype(args, device)
     template = build_template(args, run.extra)
     config = build_config(args)
+    args.template = template_kind(args, template.tokenizer)  # where these were left out
+    args.bits = base_bits(args, config)
     if not (args.generate or args.export):
         data, about = (load_skills if args.experts_from else load_data)(args, template, config)
         run.check_data(about)
+        args.max_length = length_limit(args, config)
     model = build_model(args, config, device, dequantise=bool(args.export))
-    common.check_vocabulary(template.tokenizer, model.lm)
+    stock_models.check_vocabulary(template.tokenizer, model.lm)
     run.restore(model, template.tokenizer)
     if args.generate:
         return generate_file(model, template, args)
@@ -287,12 +296,18 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(weights, args)
     shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
+    scaler = common.grad_scaler(args, device)
     run.start(optimizer, scaler, shares=shares)
     if OPTIMIZERS[args.optim]:
         repage(optimizer)
-    settle_recompute(model, data["train"])
+    args.recompute = stock_models.should_recompute(model.lm, largest_pass(data["train"], args, device), args)
+    if args.recompute:
+        model.lm.activation_checkpointing_enable()
     sort_on_cpu(model)
-    ddp = common.data_parallel(model, args)
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+    ddp = common.data_parallel(model)
 
     batches = fetch(data["train"], args, run.step + 1, device)
     for step in run.steps():
@@ -331,7 +346,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
-        if run.skips == common.MAX_SKIPS:
+        if run.skips == run_folder.MAX_SKIPS:
             raise run.diverged()
         if run.due(args.log_every):
             terms = dict(objective=common.total(objective), balance=common.total(balance))
@@ -344,7 +359,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             if run.is_best(-metrics["val_loss"]):
                 run.save_best()
         stop = common.interrupted()
-        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
+        is_last = stop or run.is_at_end or run.out_of_patience
+        if is_last or (finite and run.due(args.save_every)):
             run.save()
         if stop:
             say(f"stopped and saved at step {step}; the same command resumes")
@@ -460,12 +476,14 @@ def read_skills(args: Args) -> list[common.Saved]:
         flags = skill["args"]
         if [flags.get(name) for name in ("expert", "num_experts", "lora_r")] != ["swiglu", 1, 0]:
             raise UserError(f"{run} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
-        for name in [name for name in SHARED if flags[name] != skills[0]["args"][name]]:
-            raise UserError(f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: train skills alike")
+        for name in SHARED:
+            if flags[name] != skills[0]["args"][name]:
+                raise UserError(f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: train skills alike")
         if skill["notes"].get("base") != skills[0]["notes"].get("base"):
             raise UserError(f"{run} was trained on other base weights than {args.experts_from[0]}: train it anew")
-        for path in filter(common.is_gone, [flags["data"], flags["val_data"]]):
-            raise UserError(f"the data of {run} is gone, and the routers need a sample of it: put {path} back")
+        for path in (flags["data"], flags["val_data"]):
+            if common.is_gone(path):
+                raise UserError(f"the data of {run} is gone, and the routers need a sample of it: put {path} back")
     return skills
 
 
@@ -869,14 +887,15 @@ class Template:
 
     def apply(self, chat: Chat, style: Style, generate: bool = False, thinking: bool | None = None) -> str:
         """The template's own rendering."""
-        options: dict[str, Any] = dict(chat_template=self.dated, tokenize=False, add_generation_prompt=generate)
+        settings: dict[str, Any] = dict(chat_template=self.dated, tokenize=False, add_generation_prompt=generate)
         if thinking is not None:
-            options |= dict(enable_thinking=thinking, thinking=thinking)
+            settings |= dict(enable_thinking=thinking, thinking=thinking)
         if chat.tools and style.tools:
-            options["tools"] = self.escape(as_functions(chat.tools))
+            settings["tools"] = self.escape(as_functions(chat.tools))
         else:
             chat = tools_as_text(chat)
-        return self.tokenizer.apply_chat_template([self.styled(message, style) for message in chat.messages], **options)
+        messages = [self.styled(message, style) for message in chat.messages]
+        return self.tokenizer.apply_chat_template(messages, **settings)
 
     def exchange(self, chat: Chat) -> tuple[str, str]:
         """The generation prompt for the last message of a chat, and what the model must write after it."""
@@ -958,16 +977,22 @@ def styled_call(call: dict[str, Any], style: Style) -> dict[str, Any]:
     return dict(id=CALL_ID) | call | dict(function=function)
 
 
-def build_template(args: Args, extra: dict[str, Any]) -> Template:
-    """`extra` is kept in checkpoints, so a run keeps its template whatever becomes of the base's."""
-    tokenizer = common.load_tokenizer(args.model, args, cache_dir=args.cache_dir)
-    args.template = args.template or ("chat" if tokenizer.chat_template else "reference")
+def template_kind(args: Args, tokenizer: Any) -> str:
     if args.template == "chat" and not tokenizer.chat_template:
         raise UserError(f"the tokenizer of {args.model} has no chat template: leave out --template")
-    if extra.get("template", [None])[0] != args.template:
-        source = tokenizer.get_chat_template() if args.template == "chat" else REFERENCE_TEMPLATE
-        extra["template"] = [args.template, source, common.gather([str(datetime.date.today())])[0]]
-    return Template(tokenizer, *extra["template"][1:])
+    return args.template or ("chat" if tokenizer.chat_template else "reference")
+
+
+def build_template(args: Args, extra: dict[str, Any]) -> Template:
+    """`extra` is kept in checkpoints, so a run keeps its template whatever becomes of the base's."""
+    tokenizer = stock_models.load_tokenizer(args.model, args, cache_dir=args.hub_cache)
+    kind = template_kind(args, tokenizer)
+    if "template" not in extra or extra["template"][0] != kind:
+        source = tokenizer.get_chat_template() if kind == "chat" else REFERENCE_TEMPLATE
+        today = common.gather([str(datetime.date.today())])[0]
+        extra["template"] = [kind, source, today]
+    _, source, today = extra["template"]
+    return Template(tokenizer, source, today)
 
 
 # ---- From files to examples
@@ -1048,28 +1073,35 @@ class Examples(Sequence[Example]):
         return Example(np.where(signed < 0, ~signed, signed), signed < 0)
 
 
+def length_limit(args: Args, config: Any) -> int:
+    positions = getattr(config, "max_position_embeddings", 2**31)
+    if args.max_length and args.max_length > positions:
+        raise UserError(f"--max_length {args.max_length} is beyond the model's {positions} positions")
+    return args.max_length or min(2048, positions)
+
+
 def load_data(args: Args, template: Template, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The splits, and their fingerprints."""
-    is_chosen = args.max_length is not None
-    limit = getattr(config, "max_position_embeddings", math.inf)
-    args.max_length = args.max_length or min(2048, limit)
-    if args.max_length > limit:
-        raise UserError(f"--max_length {args.max_length} is beyond the model's {limit} positions")
+    limit = length_limit(args, config)
     sources = readers.find_splits(args) if args.data else demo_splits()
-    under_out = Args(**vars(args) | dict(cache_dir=None))  # this script's is for models, and may be a node's own
-    more = dict(template=template.source, today=template.today)
-    flags = "max_length eval_examples seed"
-    stored, about = readers.cached(tokenise, sources, template.tokenizer, under_out, flags, **more)
-    if about["share_cut"] > 0.1 and not is_chosen:
-        problem = f"{about['share_cut']:.0%} of the answers' tokens lie past {args.max_length:,}, and would be cut"
-        raise UserError(f"{problem}: raise --max_length, or accept that with --max_length {args.max_length}")
+    more = dict(template=template.source, today=template.today, max_length=limit)
+    stored, about = readers.cached(tokenise, sources, template.tokenizer, args, "eval_examples seed", **more)
+    if about["share_cut"] > 0.1 and args.max_length is None:
+        problem = f"{about['share_cut']:.0%} of the answers' tokens lie past {limit:,}, and would be cut"
+        raise UserError(f"{problem}: raise --max_length, or accept that with --max_length {limit}")
     data = {split: Examples(rows) if split == "train" else list(Examples(rows)) for split, rows in stored.items()}
-
-    shortest = min(itertools.islice(next(iter(data.values())), 20), key=lambda example: len(example.tokens))
-    parts = map(template.tokenizer.decode, np.split(shortest.tokens, 1 + np.flatnonzero(np.diff(shortest.scored))))
-    marked = "".join(f"⟦{text}⟧" if i % 2 != shortest.scored[0] else text for i, text in enumerate(parts))
-    say(f"an example, with its scored part in ⟦ ⟧:\n{marked}")
+    show_example(next(iter(data.values())), template.tokenizer)
     return data, about
+
+
+def show_example(examples: Sequence[Example], tokenizer: Any) -> None:
+    shortest = min(itertools.islice(examples, 20), key=lambda example: len(example.tokens))
+    marked = ""
+    pairs = zip(shortest.tokens, shortest.scored, strict=True)
+    for is_scored, run in itertools.groupby(pairs, lambda pair: pair[1]):
+        text = tokenizer.decode([token for token, _ in run])
+        marked += f"⟦{text}⟧" if is_scored else text
+    say(f"an example, with its scored part in ⟦ ⟧:\n{marked}")
 
 
 # ---- Building the model, and speed tricks
@@ -1115,7 +1147,7 @@ def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
 
 def attention(layer: Any, *inputs: Any, example_lengths: list[int] | None = None, **more: Any) -> Any:
     """The stock SDPA, on each example of a packed row in turn. Under a mask, it would compute all N x N scores."""
-    if example_lengths is None:  # generation, or another model of this process
+    if example_lengths is None:  # generation
         return sdpa_attention_forward(layer, *inputs, **more)
     q, k, v, _mask = inputs
     examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)  # (1, heads, length, width)
@@ -1133,7 +1165,9 @@ def choose_fast_paths(model: MoE) -> None:
 
     config = model.lm.config
     if config.model_type in ONLY_CAUSAL and not getattr(config, "sliding_window", None) and not model.args.compile:
-        transformers.AttentionInterface.register("sdpa", attention)
+        transformers.AttentionInterface.register("each_example", attention)
+        transformers.AttentionMaskInterface.register("each_example", sdpa_mask)
+        config._attn_implementation = "each_example"
         model.attends_apart = True
     model.packs = True
     with common.blame(f"can't train {model.args.model}"), common.autocast(model.args, model.lm.device):
@@ -1149,8 +1183,9 @@ def sort_on_cpu(model: MoE) -> None:
     """On a GPU the wide adapter is cheap, and on some cards grouped_mm waits for the host."""
     args = model.args
     is_aligned = args.adapter_dim % 4 == 0 and model.lm.config.hidden_size % 4 == 0  # as grouped_mm needs
-    for experts in model.experts if model.lm.device.type == "cpu" else []:
-        experts.sorts = is_aligned and args.topk < args.num_experts and args.dtype == "fp32" and not args.compile
+    is_plain_cpu = model.lm.device.type == "cpu" and args.dtype == "fp32" and not args.compile
+    for experts in model.experts:
+        experts.sorts = is_plain_cpu and is_aligned and args.topk < args.num_experts
 
 
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
@@ -1174,7 +1209,7 @@ def build_config(args: Args) -> Any:
         del settings["auto_map"]
         stock = settings.pop("adapter_experts")["stock"]
         return transformers.AutoConfig.for_model(**settings | stock)
-    whole = common.from_pretrained(transformers.AutoConfig, args.model, args, cache_dir=args.cache_dir)
+    whole = stock_models.from_pretrained(transformers.AutoConfig, args.model, args, cache_dir=args.hub_cache)
     config = whole.get_text_config()
     if config is not whole:
         say(f"{args.model} is a multimodal {whole.model_type}: only its language model is trained and exported")
@@ -1187,24 +1222,29 @@ def build_config(args: Args) -> Any:
 
 
 def is_multimodal(args: Args) -> bool:
-    return "text_config" in transformers.PreTrainedConfig.get_config_dict(args.model, cache_dir=args.cache_dir)[0]
+    return "text_config" in transformers.PreTrainedConfig.get_config_dict(args.model, cache_dir=args.hub_cache)[0]
+
+
+def base_bits(args: Args, config: Any) -> int:
+    if args.bits is not None:
+        return args.bits
+    in_layers = 12 * config.num_hidden_layers * config.hidden_size**2
+    return 4 if in_layers > LARGE else 0
 
 
 def load_base(args: Args, config: Any, device: torch.device) -> Any:
-    options: dict[str, Any] = dict(config=config, device_map={"": device}, cache_dir=args.cache_dir)
-    if args.bits is None:
-        args.bits = 4 if 12 * config.num_hidden_layers * config.hidden_size**2 > LARGE else 0
-    if args.bits:
+    settings: dict[str, Any] = dict(config=config, device_map={"": device}, cache_dir=args.hub_cache)
+    if base_bits(args, config):
         nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
         compute = dict(bnb_4bit_compute_dtype=common.DTYPES[args.dtype])
-        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4, **compute)
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4, **compute)
     if is_multimodal(args):
-        options["key_mapping"] = TEXT_KEYS
+        settings["key_mapping"] = TEXT_KEYS
     with ExitStack() as restore:
         if Path(args.model, MODELING_FILE).exists():  # transformers would report the experts as left out
             restore.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
-        base = common.load_model(transformers.AutoModelForCausalLM, args, frozen=True, **options)
+        base = stock_models.load_model(transformers.AutoModelForCausalLM, args, frozen=True, **settings)
     for module in base.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # that kernel repacks the weights and has no gradient
@@ -1217,10 +1257,10 @@ def build_model(args: Args, config: Any, device: torch.device, dequantise: bool 
     adds_residual = config.model_type == "bloom"  # inside its block, whose output is then no h
     if args.num_experts and (adds_residual or not feed_forward_layers(base)):
         raise UserError(f"can't attach experts to {args.model}: {name} has no plain dense mlp, or fc1 and fc2")
-    if args.bits and dequantise:
+    if dequantise and base_bits(args, config):
         base = base.dequantize(torch.float32).requires_grad_(False)
     stock = set(base.parameters())
-    common.keep_head_precise(base)
+    stock_models.keep_head_precise(base)
 
     lm = base
     if args.lora_r:  # first: its targets would catch the routers, and it freezes all that isn't its own
@@ -1241,12 +1281,12 @@ def build_model(args: Args, config: Any, device: torch.device, dequantise: bool 
     return model
 
 
-def settle_recompute(model: MoE, data: Any) -> None:
-    """By the tokens of the largest pass."""
-    args = model.args
-    longest = data.rows.lengths.max() if isinstance(data, Examples) else max(len(example.tokens) for example in data)
-    tokens = min(args.batch_size * longest, max(pass_tokens(args, model.lm.device), longest))
-    common.settle_recompute(model.lm, int(tokens), args)
+def largest_pass(data: Any, args: Args, device: torch.device) -> int:
+    """In tokens."""
+    lengths = data.rows.lengths if isinstance(data, Examples) else [len(example.tokens) for example in data]
+    longest = int(np.max(lengths))
+    most = max(pass_tokens(args, device), longest)
+    return int(min(args.batch_size * longest, most))
 
 
 @torch.no_grad()
@@ -1364,19 +1404,23 @@ def show_answers(model: MoE, template: Template, data: list[Example], title: str
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
 
 
-def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float]:
-    """Answers lines of text, or records without their last answers."""
-    source = Files([Path(args.generate)])
-    has_records = readers.holds_rows(source)
-    chats = [] if has_records else [Chat([Message("user", line)]) for line in readers.read_lines(source[0])]
-    for row in readers.read_rows(source, COLUMNS) if has_records else []:
+def read_requests(source: Files) -> Iterator[Chat]:
+    """Lines of text, or records without their last answers."""
+    if not readers.holds_rows(source):
+        yield from (Chat([Message("user", line)]) for line in readers.read_lines(source[0]))
+        return
+    for row in readers.read_rows(source, COLUMNS):
         messages, tools = read_chat(row, answered=False)
         messages = [message._replace(role="user") if message.role == "corpus" else message for message in messages]
         if messages and messages[-1].role == "assistant":
             messages.pop()
         if not messages:
             raise UserError(f"{row.where}: the record has no turn to answer")
-        chats.append(Chat(messages, tools))
+        yield Chat(messages, tools)
+
+
+def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float]:
+    chats = list(read_requests(Files([Path(args.generate)])))
     room = getattr(model.lm.config, "max_position_embeddings", 2**31) - args.max_new_tokens
     if room < 1:
         raise UserError(f"--max_new_tokens {args.max_new_tokens} leaves the model no positions for a prompt: lower it")
@@ -1451,7 +1495,7 @@ def for_users(model: MoE, template: Template, merge: bool) -> tuple[Any, Any]:
             hook.remove()
         experts.attach(layer)
     set_decoding(lm, template, model.args)
-    tokenizer = common.for_serving(template.tokenizer, causal=True)
+    tokenizer = stock_models.for_serving(template.tokenizer, causal=True)
     tokenizer.chat_template = template.source
     return lm.eval(), tokenizer
 
@@ -1471,7 +1515,7 @@ def load(
     return for_users(moe, template, merge)
 
 
-def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
+def export(model: MoE, template: Template, run: run_folder.Run) -> dict[str, float]:
     """--export writes the whole model, which transformers loads by itself. A run's own has only what was trained."""
     args = model.args
     tensors = run.checkpoint()["model"]
@@ -1480,14 +1524,14 @@ def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
     has_own_code = args.num_experts > 0 and args.expert == "adapter"
     if common.rank() > 0:
         return {}
-    with common.exporting(run) as folder:
+    with run_folder.exporting(run) as folder:
         tokenizer.save_pretrained(folder)
         if not args.export:
             if not args.num_experts:
                 write_adapter(lm, args, folder)
-            common.suit_transformers_4(folder)
-            common.write_card(run, folder, "Trained weights for a language model", inputs, USAGE)
-            common.write_run_json(run, folder, tensors, {})
+            stock_models.suit_transformers_4(folder)
+            run_folder.write_card(run, folder, "Trained weights for a language model", inputs, USAGE)
+            run_folder.write_run_json(run, folder, tensors, {})
             return {}
         changed: dict[str, Any] = dict(model="./", bits=0)
         if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
@@ -1496,15 +1540,15 @@ def export(model: MoE, template: Template, run: common.Run) -> dict[str, float]:
         else:
             is_stock_layout = not args.num_experts and not is_multimodal(args)
             lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
-        common.suit_transformers_4(folder)
+        stock_models.suit_transformers_4(folder)
         experts = {}  # our names for them
         if has_own_code:
             write_modeling_file(lm, run, folder)
             experts = {name[name.index("experts.") :]: name for name in tensors if ".experts." in name}
         hub = dict(library_name="transformers", pipeline_tag="text-generation")
         usage = STOCK_USAGE.format(remote=has_own_code)
-        common.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
-        common.write_run_json(run, folder, {}, changed, in_stock_files=experts)
+        run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
+        run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts)
     return {}
 
 
@@ -1515,13 +1559,15 @@ def write_adapter(lm: Any, args: Args, folder: Path) -> None:
         tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
         tensors = {name.replace(".model.model.", ".model.model.language_model.", 1): w for name, w in tensors.items()}
         safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", dict(format="pt"))
-        with common.editing(folder / "adapter_config.json") as config:  # by their last names, the towers' would match
+        with stock_models.editing(
+            folder / "adapter_config.json"
+        ) as config:  # by their last names, the towers' would match
             layers = {name.removeprefix("base_model.model.").split(".lora_")[0] for name in tensors}
             config["target_modules"] = sorted(layers)
 
 
 @torch.no_grad()
-def write_modeling_file(lm: Any, run: common.Run, folder: Path) -> None:
+def write_modeling_file(lm: Any, run: run_folder.Run, folder: Path) -> None:
     """It gets a copy of `Experts`, so a changed router is exported with its change."""
     if not type(lm).__module__.startswith("transformers."):
         raise UserError(f"--export needs a model that transformers has, and {run.args.model} brings its own code")
@@ -1532,7 +1578,7 @@ def write_modeling_file(lm: Any, run: common.Run, folder: Path) -> None:
 
     flags = {name: vars(run.args)[name] for name in run.parser.named("model") if name != "model"} | dict(dropout=0.0)
     module = Path(MODELING_FILE).stem
-    with common.editing(folder / "config.json") as config:
+    with stock_models.editing(folder / "config.json") as config:
         config["adapter_experts"] = dict(flags, stock={name: config[name] for name in ("model_type", "architectures")})
         config |= dict(model_type="adapter_experts", architectures=["AdapterExpertsForCausalLM"])
         classes = dict(AutoConfig="AdapterExpertsConfig", AutoModelForCausalLM="AdapterExpertsForCausalLM")
@@ -1615,8 +1661,8 @@ SPELLINGS = """
 PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_device_eval_batch_size --report_to"
 
 
-def build_parser() -> common.Parser:
-    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+def build_parser() -> options.Parser:
+    parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.set_defaults(lr=2e-4, schedule="constant", warmup=0.03, max_grad_norm=0.3, dropout=0.0)
     # fmt: off
     flag = parser.section("model")
@@ -1631,7 +1677,7 @@ def build_parser() -> common.Parser:
     flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
     flag("--experts_from", type=os.path.abspath, nargs="+", metavar="RUN", help="skills to join; --data is no skill's")
     flag = parser.section("training")
-    flag("--max_length", type=common.number(int, 2), help="cuts examples; left out, 2048 if that cuts little")
+    flag("--max_length", type=options.number(int, 2), help="cuts examples; left out, 2048 if that cuts little")
     flag("--balance", choices=["update", "example"], default="update", help="where the experts' load is to be even")
     flag("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
     flag("--optim", "--optimizer", choices=OPTIMIZERS, default="adamw_torch", help="torch's is the fused one")
@@ -1646,6 +1692,7 @@ def build_parser() -> common.Parser:
     flag("--temperature", type=REAL, default=0.0, help="of sampling; 0 is greedy")
     flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
     flag = parser.section("once")
+    flag("--cache_dir", dest="hub_cache", metavar="DIR", help="where the Hub's models are kept")
     flag("--bf16", **SWITCH, help="the same as --dtype bf16")
     flag("--fp16", **SWITCH, help="the same as --dtype fp16")
     # fmt: on

@@ -35,8 +35,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import common
+import options
 import readers
-from common import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE, Args, UserError, listing, say, warn
+import run_folder
+import stock_models
+from common import Args, UserError, listing, say, warn
+from options import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
 # ---- The method. B examples, sources of S and targets of T tokens, prompt length L and rank r, width d, K labels.
@@ -218,10 +222,11 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, build_parser(), __file__, argv)
-    scaler = common.precision(args, device, allow_fp16=False)  # T5 overflows in fp16
-    tokenizer = common.load_tokenizer(args.model, args, split_special_tokens=True)
-    if common.trains(args) and not run.resuming:
+    run = run_folder.Run(args, build_parser(), argv)
+    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
+    args.dtype = common.choose_dtype(args, device, allow_fp16=False)  # T5 overflows in fp16
+    tokenizer = stock_models.load_tokenizer(args.model, args, split_special_tokens=True)
+    if options.trains(args) and not run.resuming:
         run.extra.pop("table", None)  # that of --init_from
     tasks = find_tasks(args, run.extra)
     if not (args.generate or args.export):
@@ -229,7 +234,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         run.check_data(about)
     model = build_model(args).to(device)
     model.extra = run.extra
-    common.check_vocabulary(tokenizer, model.lm)
+    stock_models.check_vocabulary(tokenizer, model.lm)
     if args.prompt_init == "text" and args.enc_prompt_tokens and not run.saved:
         start_prompt(model, tokenizer, tasks)
     run.restore(model, tokenizer)
@@ -250,6 +255,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         args.eval_every = max(args.steps // 25, 25)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
+    scaler = common.grad_scaler(args, device)
     run.start(optimizer, scaler)
     if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # kept if training only does harm
         metrics, merit = validate(model, tokenizer, data)
@@ -259,7 +265,10 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     sampler = Sampler(data.training, args)
     ranked = {name: task for name, task in tasks.items() if is_ranked(task, args)}
     trees = {name: label_tree(encode_labels(task, tokenizer, args), model) for name, task in ranked.items()}
-    ddp = common.data_parallel(model, args)
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+    ddp = common.data_parallel(model)
 
     batches = fetch(model, sampler, run.step + 1, trees)
     for step in run.steps():
@@ -289,7 +298,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
-        if run.skips == common.MAX_SKIPS:
+        if run.skips == run_folder.MAX_SKIPS:
             raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm)
@@ -301,7 +310,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             if not keeps_last and run.is_best(merit):
                 run.save_best()
         stop = common.interrupted()
-        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
+        is_last = stop or run.is_at_end or run.out_of_patience
+        if is_last or (finite and run.due(args.save_every)):
             run.save()
             if keeps_last and run.is_best(step):
                 run.save_best()
@@ -917,7 +927,8 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
         splits["train"] = training
     about["classes"] = [task.classes.index(example.golds[0]) if task.classes else 0 for example in training]
     about["longest"] = max(map(len, labels), default=0)  # generation stops there
-    for example in with_tokens(f"{name} train" * bool(training), task, training, tokenizer, args):
+    title = f"{name} train" if training else ""
+    for example in with_tokens(title, task, training, tokenizer, args):
         about["longest"] = max(about["longest"], len(example.target_ids))
         yield "train", example.source_ids
         yield "train", example.target_ids
@@ -939,7 +950,7 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
     for name in find_tasks(args, extra):
         sources = find_sources(name, args)
         stored, about = readers.cached(tokenise, sources, tokenizer, args, flags, name=name, table=extra.get("table"))
-        if common.trains(args):
+        if options.trains(args):
             if "train" not in stored:
                 raise UserError(f"no training example of {name} is left")
             data.training[name] = Training(stored["train"][::2], stored["train"][1::2], np.array(about["classes"]))
@@ -957,15 +968,15 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
 
 
 def build_model(args: Args) -> PromptT5:
-    config = common.from_pretrained(transformers.AutoConfig, args.model, args)
+    config = stock_models.from_pretrained(transformers.AutoConfig, args.model, args)
     if "t5" not in config.model_type or "gemma" in config.model_type:
         raise UserError(f"--model {args.model} is a {config.model_type}, not a T5: try google-t5/t5-small")
     if args.dropout is not None:
         config.dropout_rate = args.dropout
     if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         config.decoder_start_token_id = config.pad_token_id
-    lm = common.load_model(transformers.AutoModelForSeq2SeqLM, args, frozen=True, config=config)
-    common.keep_head_precise(lm)
+    lm = stock_models.load_model(transformers.AutoModelForSeq2SeqLM, args, frozen=True, config=config)
+    stock_models.keep_head_precise(lm)
     model = PromptT5(lm, args).eval()
     choose_fast_path(model)
     return model
@@ -975,12 +986,20 @@ def build_model(args: Args) -> PromptT5:
 def choose_fast_path(model: PromptT5) -> None:
     """It is taken only if it gives this very model's result. In fp16 the stock layers guard against overflow."""
     source = torch.arange(10, 26).view(2, 8)
-    outputs = []
-    with suppress(AttributeError, TypeError), common.autocast(model.args, source.device):  # as LongT5's layers raise
-        for model.is_fast in (False, True):
-            outputs.append(model.decode(source[:, :3], model.encode(source, source < 23)).float())
-    error = (outputs[1] - outputs[0]).norm() / outputs[0].norm() if len(outputs) == 2 else math.inf
-    model.is_fast = bool(error < dict(fp32=1e-4, bf16=0.05, fp16=0)[model.args.dtype])
+
+    def output(is_fast: bool) -> Tensor:
+        model.is_fast = is_fast
+        with common.autocast(model.args, source.device):
+            encoded = model.encode(source, source < 23)
+            return model.decode(source[:, :3], encoded).float()
+
+    error = math.inf
+    with suppress(AttributeError, TypeError):  # as LongT5's layers raise
+        stock = output(is_fast=False)
+        ours = output(is_fast=True)
+        error = float((ours - stock).norm() / stock.norm())
+    tolerance = dict(fp32=1e-4, bf16=0.05, fp16=0)[model.args.dtype]
+    model.is_fast = error < tolerance
 
 
 def as_stock(encoded: Encoded) -> dict[str, Any]:
@@ -1040,14 +1059,15 @@ def attend(attention: Any, y: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     """
     heads = (attention.n_heads, -1)
     q = attention.q(y).unflatten(2, heads)  # (B, T, heads, width)
-    options: dict[str, Any] = dict(attn_mask=mask, dropout_p=attention.dropout * attention.training, scale=1.0)
+    dropout = attention.dropout if attention.training else 0.0
+    settings: dict[str, Any] = dict(attn_mask=mask, dropout_p=dropout, scale=1.0)
     if x is y or 2 * q.shape[1] > q.shape[3]:
         k, v = (linear(x).unflatten(2, heads).transpose(1, 2) for linear in (attention.k, attention.v))
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **settings).transpose(1, 2)
     else:
         k, v = (linear.weight.unflatten(0, heads) for linear in (attention.k, attention.v))  # (heads, width, d)
         q = torch.einsum("bthw,hwd->bthd", q, k)
-        read = F.scaled_dot_product_attention(q.flatten(1, 2)[:, None], x[:, None], x[:, None], **options)
+        read = F.scaled_dot_product_attention(q.flatten(1, 2)[:, None], x[:, None], x[:, None], **settings)
         out = torch.einsum("bthd,hwd->bthw", read.reshape(q.shape), v)
     return attention.o(out.flatten(2))
 
@@ -1181,7 +1201,9 @@ def answer(
     if not task.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
         gold = max((len(example.target_ids) for example in examples), default=0)
         longest = 2 * max(longest, gold) if gold else args.max_target_length
-    longest = min(longest, args.max_target_length) + 8 * (not model.use_prompts)  # stock T5 may spell a label otherwise
+    longest = min(longest, args.max_target_length)
+    if not model.use_prompts:
+        longest += 8  # stock T5 may spell a label otherwise
 
     loss = 0.0
     done = []
@@ -1202,7 +1224,8 @@ def answer(
                 loss -= sum(float(likelihoods[row, task.classes.index(gold)]) for gold in examples[i].golds)
             else:
                 label = interpret(task, tokenizer.decode(tokens[row], skip_special_tokens=True), examples[i], written)
-            done.append((i, Answer(label, dict(zip(task.classes, likelihoods[row].softmax(0).tolist(), strict=False)))))
+            probabilities = likelihoods[row].softmax(0).tolist()  # empty without a tree
+            done.append((i, Answer(label, dict(zip(task.classes, probabilities, strict=False)))))
     return [found for _, found in sorted(common.gather(done))], common.total(loss)
 
 
@@ -1379,7 +1402,7 @@ def load(
     else:
         prompted = build_model(args)
     shared = model.tokenizer if shares_t5 else None
-    prompted.tokenizer = shared or common.load_tokenizer(args.model, args, split_special_tokens=True)
+    prompted.tokenizer = shared or stock_models.load_tokenizer(args.model, args, split_special_tokens=True)
     prompted.extra = saved["extra"]
     common.restore(prompted, prompted.tokenizer, saved)
     return prompted.to(device).eval(), prompted.tokenizer
@@ -1406,30 +1429,31 @@ def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
     config.save_pretrained(str(folder))
 
 
-def export(model: PromptT5, run: common.Run) -> dict[str, float]:
+def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     args = model.args
     if args.dec_prompt_tokens and not args.export:
         say("no export/: peft has no decoder prompt. Use --export, or prompt_t5_ddp.load() on the run folder")
-    if args.dec_prompt_tokens and not args.export or common.rank() > 0:
         return {}
-    base = common.public_name(args.model) if args.export else args.model
+    if common.rank() > 0:
+        return {}
+    base = run_folder.public_name(args.model) if args.export else args.model
     inputs = ["Each input is written out with the names of its fields:", ""]
     for name, task in find_tasks(args, run.extra).items():
         blank = dict.fromkeys(args.text_fields or task.fields, "...")
         blank |= dict(span2_index="0") if task.names_referent else {}
-        source = common.literal(source_text(name, task, Row(blank, name), args))
-        labels = [common.literal(label) for label in dict.fromkeys(class_targets(task, args))]
+        source = run_folder.literal(source_text(name, task, Row(blank, name), args))
+        labels = [run_folder.literal(label) for label in dict.fromkeys(class_targets(task, args))]
         inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))
     usage = USAGE.format(base=base, source=source, length=args.max_source_length)
     usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
-    with common.exporting(run) as folder:
+    with run_folder.exporting(run) as folder:
         if args.dec_prompt_tokens:
-            usage = OUR_USAGE.format(base=base, row=common.literal(blank), name=name)
+            usage = OUR_USAGE.format(base=base, row=run_folder.literal(blank), name=name)
         else:
             write_adapter(model, base, folder)
         library = None if args.dec_prompt_tokens else "peft"
-        common.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
-        common.write_run_json(run, folder, run.checkpoint()["model"], {})
+        run_folder.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
+        run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
     return {}
 
 
@@ -1460,8 +1484,8 @@ def is_eval_mode(mode: str) -> bool:
     return mode == "eval"
 
 
-def build_parser() -> common.Parser:
-    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+def build_parser() -> options.Parser:
+    parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.set_defaults(lr=0.3, weight_decay=1e-5, dropout=0.0, eval_every=None, save_every=100)
     parser.set_defaults(max_grad_norm=0.05)  # low, like --adam_beta2, since the first gradients are huge
     parser.refuse("--prompt_type -pt", "the prompt is always a parameter", unless="param")
@@ -1486,8 +1510,8 @@ def build_parser() -> common.Parser:
     flag("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
     flag("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
     flag("--add_verbalizer", **SWITCH, help="start each source with a legend of the labels")
-    flag("--max_source_length", type=common.number(int, 2), default=256, help="the prompt doesn't count")
-    flag("--max_target_length", type=common.number(int, 2), default=128, help="longer targets are cut")
+    flag("--max_source_length", type=options.number(int, 2), default=256, help="the prompt doesn't count")
+    flag("--max_target_length", type=options.number(int, 2), default=128, help="longer targets are cut")
     flag("--sampling_method", choices=SAMPLING, default="uniform", help="tasks by n, ln n, capped n, or equally")
     flag("--size_limit", type=COUNT, default=2**18, help="the cap on a task's size under --sampling_method t5")
     flag("--repeat_rare", type=REAL, default=0.0, help="a class k times rarer is drawn k^this as often")
@@ -1498,6 +1522,7 @@ def build_parser() -> common.Parser:
     flag("--epochs", type=POSITIVE, help="over the data, where --steps is -1; left out, 10")
     flag("--batch_size", type=COUNT, default=16, help="examples per micro-batch on each rank")
     flag = parser.section("once")
+    flag("--cache_dir", dest="token_cache", metavar="DIR", help="where tokens are kept, if not under --out")
     flag("--mode", dest="eval_only", type=is_eval_mode, default=False, help="train, or eval for --eval_only")
     flag("--probabilities", **SWITCH, help="--generate writes JSON Lines, with each label's probability")
     # fmt: on

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import csv
+import functools
 import glob
 import gzip
 import hashlib
@@ -29,6 +30,7 @@ import numpy as np
 import pyarrow.parquet
 
 import common
+import run_folder
 from common import Args, UserError, blame, digest, listing, say, warn
 
 Sources = dict[str, Any]  # by split: its Files, a split from `datasets`, or a list of records
@@ -46,7 +48,7 @@ NOT_DATA += r"|config\.json|dataset_(infos?|dict)\.json|dummy_data\.zip|[0-9a-f]
 
 class Files(tuple[Path, ...]):
     def __str__(self) -> str:
-        return str(self[0]) + f" and {len(self) - 1:,} more files" * (len(self) > 1)
+        return f"{self[0]} and {len(self) - 1:,} more files" if len(self) > 1 else str(self[0])
 
 
 def find_splits(args: Args, data: str = "", suffix: str = "") -> Sources:
@@ -66,7 +68,8 @@ def find_splits(args: Args, data: str = "", suffix: str = "") -> Sources:
         raise UserError(f"{data} has no split named train, only {' and '.join(splits)}")
     for split, source in splits.items():
         name = source if isinstance(source, Files) else f"{data}, split {source.split or split}"
-        say(f"{split}: reading {name}" + ", each a document" * is_documents(source))
+        how = ", each a document" if is_documents(source) else ""
+        say(f"{split}: reading {name}{how}")
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
@@ -125,7 +128,7 @@ def choose_splits(data: str, found: dict[str, Any], advice: str) -> Sources:
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Through links, and without hidden files and what our runs wrote."""
     above = (*above, folder.resolve())
-    ours = [*common.WRITTEN, "cache", "earlier", "tensorboard"] if common.is_run(folder) else []
+    ours = [*run_folder.WRITTEN, "cache", "earlier", "tensorboard"] if run_folder.is_run(folder) else []
     for path in sorted(folder.glob("[!.]*")):
         if any(map(path.match, ours)) or path.name.startswith("__") or (path / common.EXPORT_FLAGS).is_file():
             continue
@@ -231,8 +234,10 @@ def hold_out(keys: list[Any], seed: int, fraction: float, most: int, sizes: Coun
     limit = max(fraction * examples, 3 * sorted(sizes[key] for key in keys)[(len(keys) - 1) // 2])
     shuffled = [keys[i] for i in common.permutation(len(keys), seed, 2**31)]  # an epoch that training never reaches
     fit = [key for key in shuffled if sizes[key] <= limit]
-    share = min(fraction * examples / sum(sizes[key] for key in fit), 0.5) if len(fit) < len(keys) else fraction
-    return set(fit[: min(math.ceil(share * len(fit)), most, len(keys) - 1)])
+    if len(fit) < len(keys):  # those that fit make up for the others
+        fraction = min(fraction * examples / sum(sizes[key] for key in fit), 0.5)
+    count = min(math.ceil(fraction * len(fit)), most, len(keys) - 1)
+    return set(fit[:count])
 
 
 def without_scored(passages: Callable[[Any], Iterable[Any]], sources: Sources) -> Iterator[Any]:
@@ -515,7 +520,9 @@ def json_values(path: Path) -> Iterator[tuple[int, str, Any]]:
                 raise UserError(f"{path}:{line}: not valid JSON ({getattr(error, 'msg', error)})") from None
             if end - at > MAX_RECORD:
                 raise too_long(f"{path}:{line}")
-            yield brackets if brackets % 2 else -line, f"{path}:{line}", value
+            is_in_array = brackets % 2 == 1
+            group = brackets if is_in_array else -line  # an array's items share theirs
+            yield group, f"{path}:{line}", value
         line += text.count("\n", at, end)
         at = end
     if brackets % 2:
@@ -603,12 +610,12 @@ def read_table(path: Path, known: set[str]) -> Iterator[Row]:
 # ---- Tokens, and their cache
 
 
-def encode(tokenizer: Any, texts: list[str], side: str = "text", **options: Any) -> list[list[int]]:
+def encode(tokenizer: Any, texts: list[str], side: str = "text", **settings: Any) -> list[list[int]]:
     """Tokenise users' text. T5 finds `</s>` in it even with `split_special_tokens`, so that becomes <unk>."""
     if not texts:
         return []
     warn_of_special_text(tokenizer, texts)
-    out = tokenizer(**{side: texts}, return_special_tokens_mask=True, verbose=False, **options)
+    out = tokenizer(**{side: texts}, return_special_tokens_mask=True, verbose=False, **settings)
     for text, ids, added in zip(texts, out["input_ids"], out["special_tokens_mask"], strict=True):
         if "<" in text and tokenizer.unk_token_id is not None:
             special = set(tokenizer.all_special_ids)
@@ -618,7 +625,9 @@ def encode(tokenizer: Any, texts: list[str], side: str = "text", **options: Any)
 
 def warn_of_special_text(tokenizer: Any, texts: list[str]) -> None:
     marked = "\n".join(text for text in texts if "<" in text or "[" in text)
-    for token in tokenizer.all_special_tokens if marked else []:
+    if not marked:
+        return
+    for token in tokenizer.all_special_tokens:
         if token in marked:
             warn(f"the data spells out {token}, which is read as plain text")
 
@@ -686,55 +695,82 @@ def cached(produce: Any, sources: Sources, tokenizer: Any, args: Args, flags: st
     it, the source code too. So that nothing else can count, `settings` has only these `flags`, and `more`.
     """
     settings = Args(**{name: vars(args)[name] for name in flags.split()} | more)
-    stamps: dict[str, Any] = {}
-    for split, source in sources.items():
-        stamps[split] = getattr(source, "_fingerprint", source)
-        if isinstance(source, Files):
-            stamps[split] = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in source]
+    stamps = {split: stamp(source) for split, source in sources.items()}
     code = common.source_of(produce.__code__.co_filename)
     name = digest(stamps, vars(settings), tokenizer and describe_tokenizer(tokenizer), code, produce.__name__)
-    path = Path(args.cache_dir or Path(args.out, "cache"), common.gather([name])[0] + ".tokens")
+    folder = vars(args).get("token_cache") or Path(args.out, "cache")
+    path = Path(folder, common.gather([name])[0] + ".tokens")
 
-    def read_notes() -> Any:
-        with suppress(OSError, ValueError):
-            notes = json.loads(path.with_suffix(".tokens.json").read_bytes())
-            return notes if notes["size"] == path.stat().st_size else None  # or the file was cut short
-
-    def make() -> None:
-        say(f"tokenising into {path}")
-        first_message = len(common.SAID)
-        files = {split: digest(stamp) for split, stamp in stamps.items()}
-        files |= {split: common.sampled(source) for split, source in sources.items() if isinstance(source, Files)}
-        if "train" in files and files["train"] in (files.get("val"), files.get("test")):
-            raise UserError("all of the training data is also in the data that is scored: give those other examples")
-        about = dict(files=files)
-        ends: dict[str, array] = {}
-        with common.atomic(path) as file:
-            for title, tokens in common.progress(produce(sources, tokenizer, settings, about), "rows"):
-                start = file.tell() // 4
-                file.write(np.asarray(tokens, np.int32).tobytes())
-                ends.setdefault(title, array("q")).extend([start, start + len(tokens)])
-            indexes = {title: [file.tell() // 4, file.write(index) // 4] for title, index in ends.items()}
-            file.write(b"done")
-        notes = dict(size=path.stat().st_size, indexes=indexes, about=about, said=common.SAID[first_message:])
-        with common.atomic(path.with_suffix(".tokens.json")) as file:
-            file.write(json.dumps(notes).encode())
-
+    is_made_now = False
     with common.together():
-        if common.rank() == 0 and not read_notes():
+        if common.rank() == 0 and not read_index(path):
             with blame(f"can't write to {path.parent}"):
                 lock = filelock.FileLock(path.with_suffix(".tokens.lock")).acquire()  # another run may be making it
             with lock:
-                if not read_notes():
-                    make()
-    common.wait_to_see(path, lambda: bool(read_notes()))
-    notes = read_notes()
-    for message in notes["said"]:  # what reading the data found is still true
-        if message not in common.SAID:
-            say(message)
+                is_made_now = not read_index(path)
+                if is_made_now:
+                    about = dict(files=fingerprints(sources))
+                    write_tokens(path, functools.partial(produce, sources, tokenizer, settings, about), about)
+    common.wait_to_see(path, lambda: bool(read_index(path)))
+    index = read_index(path)
+    if not is_made_now:
+        for message in index["messages"]:  # what reading the data found is still true
+            tell = warn if message.startswith("warning: ") else say
+            tell(message.removeprefix("warning: "))
+
     tokens = np.asarray(np.memmap(path, np.int32, "r"))
-    places = {title: tokens[at : at + n].view(np.int64).reshape(-1, 2) for title, (at, n) in notes["indexes"].items()}
-    return {title: Stored(tokens, index) for title, index in places.items()}, notes["about"]
+    stored = {}
+    for title, (start, size) in index["tables"].items():
+        places = tokens[start : start + size].view(np.int64).reshape(-1, 2)
+        stored[title] = Stored(tokens, places)
+    return stored, index["about"]
+
+
+def stamp(source: Any) -> Any:
+    """What changes whenever a source does, and costs nothing to look at."""
+    if not isinstance(source, Files):
+        return getattr(source, "_fingerprint", source)
+    stats = {str(file): file.stat() for file in source}
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+
+
+def fingerprints(sources: Sources) -> dict[str, str]:
+    """Of each split's content, wherever it lies."""
+    files = {}
+    for split, source in sources.items():
+        files[split] = common.sampled(source) if isinstance(source, Files) else digest(stamp(source))
+    if "train" in files and files["train"] in (files.get("val"), files.get("test")):
+        raise UserError("all of the training data is also in the data that is scored: give those other examples")
+    return files
+
+
+def write_tokens(path: Path, rows: Callable[[], Iterable[tuple[str, Any]]], about: dict) -> None:
+    """The rows' tokens, and after them a table for each name, of where its rows start and end. The index goes last."""
+    say(f"tokenising into {path}")
+    places: dict[str, array] = {}
+    with common.recording() as messages, common.atomic(path) as file:
+        for title, tokens in common.progress(rows(), "rows"):
+            start = file.tell() // 4
+            file.write(np.asarray(tokens, np.int32).tobytes())
+            places.setdefault(title, array("q")).extend([start, start + len(tokens)])
+        tables = {}
+        for title, table in places.items():
+            start = file.tell() // 4
+            size = file.write(table) // 4
+            tables[title] = start, size
+        file.write(b"done")  # an empty file can't be mapped
+    index = dict(size=path.stat().st_size, tables=tables, about=about, messages=messages)
+    with common.atomic(path.with_suffix(".tokens.json")) as file:
+        file.write(json.dumps(index).encode())
+
+
+def read_index(path: Path) -> Any:
+    """None unless the tokens are there, and whole."""
+    with suppress(OSError, ValueError):
+        index = json.loads(path.with_suffix(".tokens.json").read_bytes())
+        if index["size"] == path.stat().st_size:
+            return index
+    return None
 
 
 def describe_tokenizer(tokenizer: Any) -> str:

@@ -35,8 +35,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import common
+import options
 import readers
-from common import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE, Args, UserError, say, warn
+import run_folder
+import stock_models
+from common import Args, UserError, say, warn
+from options import BOOL, COUNT, REAL, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
 # ---- The method. B texts of L tokens, S in a segment, M memory tokens, width d, vocabulary V.
@@ -308,8 +312,9 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, build_parser(), __file__, argv)
-    scaler = common.precision(args, device)
+    run = run_folder.Run(args, build_parser(), argv)
+    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
+    args.dtype = common.choose_dtype(args, device)
     tokenizer = build_tokenizer(args)
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, run.notes)
@@ -326,9 +331,13 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(model, weights)
     accuracy = torch.zeros(())  # of the last few updates
+    scaler = common.grad_scaler(args, device)
     run.start(optimizer, scaler, accuracy=accuracy)
     hurries = args.hurry > 0 and not isinstance(data["train"], Corpus)
-    ddp = common.data_parallel(model, args)
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+    ddp = common.data_parallel(model)
 
     batches = fetch(model, data["train"], run.step + 1, run.ahead)
     for step in run.steps():
@@ -372,7 +381,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             accuracy.lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
             shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
 
-        if run.skips == common.MAX_SKIPS:
+        if run.skips == run_folder.MAX_SKIPS:
             raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, **shown)
@@ -384,7 +393,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             if run.is_best(-metrics["val_loss"]):
                 run.save_best()
         stop = common.interrupted()
-        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
+        is_last = stop or run.is_at_end or run.out_of_patience
+        if is_last or (finite and run.due(args.save_every)):
             run.save()
         if stop:
             say(f"stopped and saved at step {step}; the same command resumes")
@@ -415,7 +425,7 @@ def build_optimizer(model: RMT, weights: list[nn.Parameter]) -> torch.optim.Opti
     if args.optimizer == "adafactor":
         return transformers.Adafactor(groups, **settings, scale_parameter=False, relative_step=False)
     if args.optimizer == "muon":
-        return common.Muon(groups, **settings, betas=(0.9, 0.99))
+        return stock_models.Muon(groups, **settings, betas=(0.9, 0.99))
     return torch.optim.AdamW(groups, **settings, fused=True)
 
 
@@ -432,26 +442,27 @@ def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
     done = min(step + ahead - 1, args.steps - 1)
     count = common.global_batch(args)
     warmup = int(args.story_warmup * args.steps) if isinstance(data, Questions) else 0
-    split = 1
+    shrink = 1  # segments are so many times shorter than the model's
     if isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
-        share = np.interp(done / warmup, [0.1, 0.6], [0.2, 1.0])
-        texts = data.sample(0, (step - 1) * count, count, float(share))
+        fraction = np.interp(done / warmup, [0.1, 0.6], [0.2, 1.0])
+        texts = data.sample(0, (step - 1) * count, count, float(fraction))
         if done > 0.2 * warmup and args.num_mem_tokens:
             # Short segments hold a fact or two each, as they will in a book. So the memory learns, without the filler.
-            split = int(np.random.default_rng([args.seed, step]).choice([2, 3, 4, 6]))
+            shrink = int(np.random.default_rng([args.seed, step]).choice([2, 3, 4, 6]))
     else:
-        n = args.curriculum[(done - warmup) * len(args.curriculum) // (args.steps - warmup)]
+        stage = (done - warmup) * len(args.curriculum) // (args.steps - warmup)
+        n = args.curriculum[stage]
         if args.vary_n_segments:
             n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
         texts = data.sample(n, (step - 1) * count, count)
     parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
-    return [collate(model, part, split=split) for part in common.share(parts)]
+    return [collate(model, part, shrink=shrink) for part in common.share(parts)]
 
 
 # ---- Batches and their segments
 
-BLANK = 0  # the token that stands for no text
+PADDING = 0  # the token before and after a text. It is a real one too, so nothing is known by it
 
 
 class Text(NamedTuple):
@@ -467,8 +478,8 @@ class Text(NamedTuple):
         return sum(map(len, self.pieces)) - self.lead - 1
 
     def tokens(self, low: int, high: int) -> np.ndarray:
-        """Places before and after the text hold BLANK."""
-        tokens = np.full(high - low, BLANK, np.int64)
+        """Places before and after the text hold PADDING."""
+        tokens = np.full(high - low, PADDING, np.int64)
         start = -self.lead
         for piece in self.pieces:
             first = max(low, start)
@@ -487,15 +498,17 @@ def long_apart(texts: Sequence[Text]) -> list[Sequence[Text]]:
     return long_apart(short) + long_apart(long) if long else [texts]
 
 
-def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf, split: int = 1) -> Batch:
+def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.inf, shrink: int = 1) -> Batch:
     """The positions from `low` to `high`. Each text begins where a segment does, as it would alone."""
-    S = max(model.segment_length // split, 1)  # see `fetch`
+    S = max(model.segment_length // shrink, 1)  # see `fetch`
     lengths = np.array([text.length for text in texts])
     counts = (lengths - 1) // S + 1  # of segments
     begins = (counts.max() - counts) * S
     ends = begins + lengths
     high = int(min(high, ends.max()))
-    rows = [text.tokens(low - model.args.overlap - at, high + 1 - at) for text, at in zip(texts, begins, strict=True)]
+    rows = []
+    for text, begin in zip(texts, begins, strict=True):
+        rows.append(text.tokens(low - begin - model.args.overlap, high - begin + 1))
     left = ends[:, None] - np.arange(low, high)  # (B, L), positions until each text's end
     scored = (0 < left) & (left <= [[text.scored] for text in texts])
     return Batch(common.to_device(np.stack(rows), model.memory.device), scored, begins - low, S)
@@ -641,8 +654,8 @@ class Questions:
         pieces = self.book.hide(story, room, np.random.default_rng(seed)) if self.book and room > 0 else [story]
         return Text([self.start, *pieces, question, answer], len(answer))
 
-    def sample(self, n: int, start: int, count: int, share: float = 1.0) -> list[Text]:
-        """From place `start` of the seeded order, among the shortest `share` of the records. n = 0 has no filler."""
+    def sample(self, n: int, start: int, count: int, fraction: float = 1.0) -> list[Text]:
+        """From place `start` of the seeded order, among the shortest `fraction` of records. n = 0 has no filler."""
         seed = self.args.seed
         S = segment_length(self.args)
         places = common.order(len(self.records), seed, start, count)
@@ -650,7 +663,7 @@ class Questions:
             pool, turn = divmod(start // count, 4)
             pooled = np.sort(common.order(len(self.records), seed, pool * 4 * count, 4 * count))
             places = pooled.reshape(4, count)[[0, 2, 1, 3][turn]]
-        picks = self.by_length[(share * places).astype(int)]
+        picks = self.by_length[(fraction * places).astype(int)]
         lengths = n * S - np.random.default_rng([seed, start, 1]).integers(S, size=count)
         return [self.text(picks[i], lengths[i], [seed, start + i, 2]) for i in range(count)]
 
@@ -672,6 +685,9 @@ class PassKeys:
         def encode(text: str) -> np.ndarray:
             return np.array(tokenizer.encode(text, add_special_tokens=False))
 
+        def for_each_key(text: str) -> np.ndarray:
+            return np.tile(encode(text), (count, 1))
+
         self.args = args
         rng = np.random.default_rng(seed)
         sentences = zip(rng.choice(THINGS, 5000), rng.choice(LOOKS, 5000), strict=True)
@@ -679,11 +695,14 @@ class PassKeys:
         self.offsets = rng.integers(len(self.filler), size=count)
         self.depths = rng.random((count, 2))
         symbols = [[encode(f" {symbol}") for symbol in alphabet] for alphabet in KEY_ALPHABETS]
-        if any(len(set(map(len, codes))) > 1 or len(set(map(tuple, codes))) < len(codes) for codes in symbols):
-            raise UserError("this tokenizer can't spell all pass keys at one length: pass --data instead")
+        for codes in symbols:
+            have_one_length = len(set(map(len, codes))) == 1
+            all_differ = len(set(map(tuple, codes))) == len(codes)
+            if not (have_one_length and all_differ):
+                raise UserError("this tokenizer can't spell all pass keys at one length: pass --data instead")
         self.keys = np.hstack([rng.choice(codes, count) for codes in symbols])
-        self.facts = np.hstack([np.tile(encode(FACT), (count, 1)), self.keys, np.tile(encode(" ."), (count, 1))])
-        self.endings = np.hstack([np.tile(encode(QUESTION + FACT), (count, 1)), self.keys])
+        self.facts = np.hstack([for_each_key(FACT), self.keys, for_each_key(" .")])
+        self.endings = np.hstack([for_each_key(QUESTION + FACT), self.keys])
         if segment_length(args) < self.endings.shape[1]:
             raise UserError(f"the pass-key task needs segments of {self.endings.shape[1]} tokens: raise --input_size")
 
@@ -717,7 +736,7 @@ MASKS = dict(attention_mask=0, labels=-100, loss_mask=0, completion_mask=0, assi
 
 def build_tokenizer(args: Args) -> Any:
     if args.tokenizer or args.model:
-        return common.load_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
+        return stock_models.load_tokenizer(args.tokenizer or args.model, args, split_special_tokens=True)
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = dict.fromkeys(["<unk>", *"".join(KEY_ALPHABETS), ".", *(FACT + QUESTION).split(), *THINGS, *LOOKS])
@@ -808,8 +827,12 @@ def ready_tokens(row: Row, tokenizer: Any) -> list[int]:
 
 def asks_questions(source: Any, field: str) -> bool:
     """By the first record. One that has a text to model is read as that."""
-    row = next(read_records(source, field), Row({}, "")) if readers.holds_rows(source) else Row({}, "")
-    return not {field.strip().lower(), "input_ids"} & row.keys() and ("question" in row or row.keys() >= {*STORIES})
+    if not readers.holds_rows(source):
+        return False
+    row = next(read_records(source, field), Row({}, ""))
+    if field.strip().lower() in row or "input_ids" in row:
+        return False
+    return "question" in row or all(name in row for name in STORIES)
 
 
 def read_question(row: Row) -> tuple[str, str]:
@@ -857,11 +880,11 @@ def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -
     about["places"] = readers.divide(inputs, about, args.seed)
 
 
-def load_books(args: Args, tokenizer: Any, notes: dict[str, Any]) -> dict[str, Book]:
+def load_books(args: Args, tokenizer: Any, notes: run_folder.Notes) -> dict[str, Book]:
     """Evaluation has the last fifth of the book, or all of one that isn't the book noted in the checkpoint."""
     stored, _ = readers.cached(tokenise_corpus, readers.list_splits(args.filler), tokenizer, args, "text_field")
     first, *others = (rows.joined() for rows in stored.values())
-    if common.trains(args):
+    if options.trains(args):
         notes["filler"] = common.digest(first)
     cut = len(first) * 4 // 5
     parts = dict(train=first[:cut], val=first[cut:], test=first[cut:])
@@ -877,7 +900,7 @@ def load_books(args: Args, tokenizer: Any, notes: dict[str, Any]) -> dict[str, B
     return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
 
 
-def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes: dict[str, Any]) -> dict[str, Data]:
+def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes: run_folder.Notes) -> dict[str, Data]:
     if args.stream or args.sum_loss or args.sliding_window and not args.filler:
         raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
     if args.eval_lengths and not args.filler:
@@ -924,7 +947,7 @@ def load_corpus(stored: dict, about: dict, args: Args) -> dict[str, Data]:
     return {split: Corpus(text, args) for split, text in tokens.items()}
 
 
-def load_data(args: Args, tokenizer: Any, notes: dict[str, Any]) -> tuple[dict[str, Data], dict[str, Any]]:
+def load_data(args: Args, tokenizer: Any, notes: run_folder.Notes) -> tuple[dict[str, Data], dict[str, Any]]:
     """The splits, and their fingerprints. `notes` are the run's, and gain that of the filler."""
     if args.data:
         stored, about = readers.cached(tokenise, readers.find_splits(args), tokenizer, args, "text_field seed")
@@ -1041,7 +1064,7 @@ def add_lora(lm: Any, args: Args) -> None:
 
 def build_config(args: Args, tokenizer: Any, extra: dict[str, Any]) -> Any:
     if args.model or args.model_cfg not in (None, "tiny") and "config" not in extra:
-        config = common.from_pretrained(transformers.AutoConfig, args.model or args.model_cfg, args)
+        config = stock_models.from_pretrained(transformers.AutoConfig, args.model or args.model_cfg, args)
     else:
         built_in = (TINY_CONFIG if args.model_cfg else DEMO_CONFIG) | dict(vocab_size=len(tokenizer))
         config = transformers.AutoConfig.for_model(**json.loads(extra["config"]) if "config" in extra else built_in)
@@ -1064,13 +1087,13 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
     auto = transformers.AutoModelForCausalLM
     config = build_config(args, tokenizer, extra)
     if args.model:
-        lm = common.load_model(auto, args, frozen=args.freeze_model_weights or args.use_lora, config=config)
+        lm = stock_models.load_model(auto, args, frozen=args.freeze_model_weights or args.use_lora, config=config)
     else:
         with common.blame(f"--model_cfg {args.model_cfg} is no causal LM"):
             lm = auto.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
-    common.check_vocabulary(tokenizer, lm)
-    common.keep_head_precise(lm)
+    stock_models.check_vocabulary(tokenizer, lm)
+    stock_models.keep_head_precise(lm)
     stock = [*lm.parameters()] if args.model else []
     lm.requires_grad_(not args.freeze_model_weights)
     if args.use_lora:
@@ -1150,8 +1173,11 @@ def evaluate(
 def percentages(data: Data, metric: str, values: Sequence[float]) -> dict[str, float]:
     """The mean of a value for each question: of each file, where there are several, and then of all."""
     files = np.array([record.file for record in data.records] if isinstance(data, Questions) else [])
-    means = {f"{file}_{metric}": np.array(values)[files == file].mean() for file in dict.fromkeys(files) if file}
-    return {name: 100 * float(mean) for name, mean in (means | {metric: np.mean(values)}).items()}
+    means = {}
+    for file in filter(None, dict.fromkeys(files)):
+        means[f"{file}_{metric}"] = np.array(values)[files == file].mean()
+    means[metric] = np.mean(values)
+    return {name: 100 * float(mean) for name, mean in means.items()}
 
 
 def score_answers(data: Questions, answers: list[list[int]], tokenizer: Any, predictions: Path) -> dict[str, float]:
@@ -1189,14 +1215,23 @@ def final_results(model: RMT, tokenizer: Any, data: dict[str, Data]) -> dict[str
                 file = Path(args.out, f"{split}_predictions.jsonl")
                 carried = carried | score_answers(source, answers, tokenizer, file)
             results |= named(f"{split}_{{}}{suffix}", carried) | named(f"{split}_{{}}_no_memory{suffix}", reset)
-    if common.trains(args) and results.get("val_accuracy", 100) < 90:
+    if options.trains(args) and results.get("val_accuracy", 100) < 90:
         advice = "docs/rmt.md says what to do when a run stalls"
         warn(f"the task is not learned: {results['val_accuracy']:.0f}% of the validation answers are right; {advice}")
-    for text in source.cover(args.max_n_segments)[: args.show_valid_examples if common.rank() == 0 else 0]:
-        prompt, truth = np.split(text.tokens(0, text.length + 1), [-text.scored])
-        parts = prompt[-24:], truth[:24], generate(model, prompt.tolist(), len(truth[:24]))
-        say("after {!r}\n   text: {!r}\n  model: {!r}".format(*map(tokenizer.decode, parts)))
+    if common.rank() == 0:
+        for text in source.cover(args.max_n_segments)[: args.show_valid_examples]:
+            show_continuation(model, tokenizer, text)
     return results
+
+
+def show_continuation(model: RMT, tokenizer: Any, text: Text) -> None:
+    tokens = text.tokens(0, text.length + 1)
+    prompt = tokens[: -text.scored]
+    truth = tokens[-text.scored :][:24]
+    written = generate(model, prompt.tolist(), len(truth))
+    say(f"after {tokenizer.decode(prompt[-24:])!r}")
+    say(f"   text: {tokenizer.decode(truth)!r}")
+    say(f"  model: {tokenizer.decode(written)!r}")
 
 
 class Reader:
@@ -1205,7 +1240,7 @@ class Reader:
     def __init__(self, model: RMT) -> None:
         self.model = model.eval()
         self.memory = model.first_state(1)
-        self.tokens = torch.full((1, model.args.overlap), BLANK, device=model.memory.device)  # of this segment
+        self.tokens = torch.full((1, model.args.overlap), PADDING, device=model.memory.device)  # of this segment
         self.cache = None
 
     def fork(self) -> Reader:
@@ -1285,7 +1320,9 @@ def generate_file(model: RMT, tokenizer: Any, args: Args) -> dict[str, float]:
         tasks = [(story, args.question or [question]) for story, question in asked]
     else:
         tasks = [(row.text(args.text_field), args.question) for row in read_records(source, args.text_field)]
-    for text, questions in tasks if common.rank() == 0 else []:
+    if common.rank() > 0:
+        return {}
+    for text, questions in tasks:
         if not all(part.strip() for part in [text, *(questions or [])]):
             raise UserError(f"a text or a question of --generate {args.generate} is empty")
         tokens = start_tokens(tokenizer)
@@ -1322,7 +1359,7 @@ def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False,
     return rmt.to(device).eval(), tokenizer
 
 
-def export(model: RMT, tokenizer: Any, run: common.Run) -> dict[str, float]:
+def export(model: RMT, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
     """A stock backbone with LoRA merged into it, and beside it the memory's weights and any adapters."""
     lm = model.lm
     for name, module in list(lm.named_modules()):
@@ -1338,13 +1375,13 @@ def export(model: RMT, tokenizer: Any, run: common.Run) -> dict[str, float]:
         'run `python rmt_lm.py --out . --generate FILE --question "..."`.'
     )
     if common.rank() == 0:
-        with common.exporting(run) as folder:
+        with run_folder.exporting(run) as folder:
             lm.save_pretrained(folder, state_dict={k: w for k, w in lm.state_dict().items() if f"lm.{k}" not in ours})
-            common.for_serving(tokenizer, causal=True).save_pretrained(folder)
-            common.suit_transformers_4(folder)
-            common.write_card(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
+            stock_models.for_serving(tokenizer, causal=True).save_pretrained(folder)
+            stock_models.suit_transformers_4(folder)
+            run_folder.write_card(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
             changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None, eval_lengths=None)
-            common.write_run_json(run, folder, ours, changed)
+            run_folder.write_run_json(run, folder, ours, changed)
     return {}
 
 
@@ -1377,14 +1414,14 @@ PLUMBING = """
     --relative_step --warmup_init"""
 
 
-def build_parser() -> common.Parser:
-    parser = common.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
+def build_parser() -> options.Parser:
+    parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.set_defaults(steps=1000, lr=1e-4, weight_decay=0.001)
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     # fmt: off
     flag = parser.section("model")
-    flag("--model_cfg", type=common.place, help="a config to start from at random, or tiny, which has the table TINY")
-    flag("--tokenizer", type=common.place, help="Hub id or folder, if not the model's own")
+    flag("--model_cfg", type=options.place, help="a config to start from at random, or tiny, which has the table TINY")
+    flag("--tokenizer", type=options.place, help="Hub id or folder, if not the model's own")
     flag("--memory", choices=["paper", "gated", "associative"], default="gated", help="what a segment leaves the next")
     flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; 0 reads each segment alone")
     flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
@@ -1407,7 +1444,7 @@ def build_parser() -> common.Parser:
     flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
-    flag("--k2", type=common.number(int, -1), default=-1, help="segments with a gradient, or -1")
+    flag("--k2", type=options.number(int, -1), default=-1, help="segments with a gradient, or -1")
     flag("--memory_noise", type=REAL, default=0.0, help="noise on the carried memory, which teaches it to last")
     flag("--optimizer", "--optim", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help=" ")
     flag("--memory_lr_scale", type=REAL, help="of all weights outside the backbone; left out, 100 if gated, else 1")
@@ -1418,7 +1455,7 @@ def build_parser() -> common.Parser:
     flag("--eval_keys", type=COUNT, default=200, help="pass keys to score")
     flag("--stream", **SWITCH, help="score a text in one pass, carrying the memory all the way")
     flag = parser.section("free")
-    flag("--filler", type=common.place, metavar="BOOK", help="hide the sentences of each question's story in this text")
+    flag("--filler", type=options.place, metavar="BOOK", help="hide each story's sentences in this text")
     flag("--batch_size", type=COUNT, default=8, help="texts per micro-batch on each rank")
     flag("--recompute", **BOOL, help="rerun segments in the backward pass; left out, if gradients cross more than 8")
     flag("--eval_lengths", type=COUNT, nargs="+", help="more segment counts for the final evaluation")
@@ -1427,6 +1464,7 @@ def build_parser() -> common.Parser:
     flag("--temperature", type=REAL, default=0.0, help="of sampling; 0 is greedy")
     flag("--top_k", type=WHOLE, default=0, help="sample among this many tokens; 0 is all")
     flag = parser.section("once")
+    flag("--cache_dir", dest="token_cache", metavar="DIR", help="where tokens are kept, if not under --out")
     flag("--question", action="append", help="answer this about --generate's text; may be repeated")
     # fmt: on
     return parser
@@ -1441,11 +1479,11 @@ def preset(args: Args) -> dict[str, Any]:
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
-    words = [re.sub(WIKITEXT, r"\1Salesforce/wikitext:\2", word) for word in common.command(argv)]
+    words = [re.sub(WIKITEXT, r"\1Salesforce/wikitext:\2", word) for word in options.command(argv)]
     args, typed, given = build_parser().resolve(words, preset, PAPER)
     if "data" in typed and "eval_lengths" not in typed and not args.filler and args.eval_only:
         args.eval_lengths = None  # new data is scored as it is
-    if args.data and not (args.model or args.model_cfg or args.init_from) and common.trains(args):
+    if args.data and not (args.model or args.model_cfg or args.init_from) and options.trains(args):
         args.model = "openai-community/gpt2"
     if args.data and args.model_cfg and not (args.model or args.tokenizer):
         raise UserError("--model_cfg needs --tokenizer")
@@ -1481,7 +1519,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     if "curriculum" in typed and not given & {"max_n_segments", "input_seq_len"}:  # it beats --paper's one segment
         args.max_n_segments = None
     args.max_n_segments = args.max_n_segments or (args.curriculum or [2])[-1]
-    if "curriculum" not in (given if common.trains(args) else typed):  # a preset's stages give way to a typed length
+    if "curriculum" not in (given if options.trains(args) else typed):  # a preset's stages give way to a typed length
         args.curriculum = [min(n, args.max_n_segments) for n in args.curriculum[:-1]] + [args.max_n_segments]
     if args.recompute is None:
         args.recompute = max(args.curriculum) > 8 and not 0 < args.k2 <= 8

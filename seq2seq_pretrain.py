@@ -33,8 +33,12 @@ import transformers
 from torch import Tensor, nn
 
 import common
+import options
 import readers
-from common import BOOL, COUNT, POSITIVE, SHARE, SWITCH, WHOLE, Args, UserError, say, warn
+import run_folder
+import stock_models
+from common import Args, UserError, say, warn
+from options import BOOL, COUNT, POSITIVE, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
@@ -196,17 +200,17 @@ class Average:
     """A running mean of the weights, which smooths out the noise of single updates.
 
     Validation, best.pt and the export use it.
-    Its horizon is `share` of the updates so far. With a share of 0 it does nothing.
+    Its horizon is a `fraction` of the updates so far. With 0 it does nothing.
     """
 
-    def __init__(self, weights: list[nn.Parameter], share: float) -> None:
-        self.share = share
-        self.weights = weights if share else []
+    def __init__(self, weights: list[nn.Parameter], fraction: float) -> None:
+        self.fraction = fraction
+        self.weights = weights if fraction else []
         self.means = [weight.detach().clone() for weight in self.weights]
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        horizon = max(self.share * step, 1)  # in updates
+        horizon = max(self.fraction * step, 1)  # in updates
         for mean, weight in zip(self.means, self.weights, strict=True):
             mean.lerp_(weight, 1 / horizon)
 
@@ -228,16 +232,18 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     """Returns the scores, or nothing if the command scored nothing."""
     args = parse_args(argv)
     device = common.setup(args)
-    run = common.Run(args, build_parser(), __file__, argv)
+    run = run_folder.Run(args, build_parser(), argv)
+    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
     config = build_config(args, run.extra)
-    scaler = common.precision(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
+    args.dtype = common.choose_dtype(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
     tokenizer = build_tokenizer(args, run.extra)
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, is_new=not run.resuming)
         run.check_data(about)
+        args.truncate_from = about.get("truncate_from", args.truncate_from)  # left out, it goes by the data
     model = build_model(args, config, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
-    if not (common.trains(args) and run.resuming):
+    if not (options.trains(args) and run.resuming):
         restore_average(model, run.saved)
     if args.generate:
         return generate_file(model, tokenizer, args)
@@ -249,9 +255,15 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(model, weights)
     average = Average(weights, args.average)
+    scaler = common.grad_scaler(args, device)
     run.start(optimizer, scaler, **{f"mean {i}": mean for i, mean in enumerate(average.means)})
-    common.settle_recompute(model.lm, args.max_tokens, args)
-    ddp = common.data_parallel(model, args)
+    args.recompute = stock_models.should_recompute(model.lm, args.max_tokens, args)
+    if args.recompute:
+        model.lm.activation_checkpointing_enable()
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+    ddp = common.data_parallel(model)
 
     batches = fetch(model, data["train"], run.step + 1)
     for step in run.steps():
@@ -282,7 +294,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
-        if run.skips == common.MAX_SKIPS:
+        if run.skips == run_folder.MAX_SKIPS:
             raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
@@ -295,7 +307,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
                 if run.is_best(merit):
                     run.save_best()
         stop = common.interrupted()
-        if finite and run.due(args.save_every) or run.is_at_end or run.out_of_patience or stop:
+        is_last = stop or run.is_at_end or run.out_of_patience
+        if is_last or (finite and run.due(args.save_every)):
             run.save()
         if stop:
             say(f"stopped and saved at step {step}; the same command resumes")
@@ -315,10 +328,11 @@ def build_optimizer(model: Seq2Seq, weights: list[nn.Parameter]) -> torch.optim.
     settings: dict[str, Any] = dict(lr=args.lr, betas=(0.9, args.adam_beta2), weight_decay=args.weight_decay)
     if args.optim == "adam":
         return torch.optim.AdamW(weights, **settings, fused=True)
-    inside = (named for part in model.modules() if isinstance(part, nn.ModuleList) for named in part.named_parameters())
+    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
+    inside = [named for stack in stacks for named in stack.named_parameters()]
     matrices = dict.fromkeys(w for name, w in inside if w.requires_grad and w.ndim == 2 and "bias" not in name)
     rest = [weight for weight in weights if weight not in matrices]
-    return common.Muon([dict(params=list(matrices), muon=True), dict(params=rest)], **settings)
+    return stock_models.Muon([dict(params=list(matrices), muon=True), dict(params=rest)], **settings)
 
 
 def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
@@ -363,9 +377,12 @@ class Spans(Pairs):
             problem = f"span corruption needs {needed} <extra_id_N> tokens and the tokenizer has {len(self.sentinels)}"
             raise UserError(f"{problem}: use T5's or a new one, or lower --max_length")
         starts = np.arange(0, len(tokens), size)
-        pieces = readers.Stored(tokens, np.stack([starts, np.minimum(starts + size, len(tokens))], axis=1))
+        ends = np.minimum(starts + size, len(tokens))
+        pieces = readers.Stored(tokens, np.stack([starts, ends], axis=1))
         hidden, spans = np.array([noise_counts(length, args) for length in pieces.lengths.tolist()]).T
-        super().__init__(pieces, None, np.stack([pieces.lengths - hidden, hidden], axis=1) + spans[:, None] + 1, args)
+        added = spans + 1  # each side gains a sentinel for each span, and the end token
+        lengths = np.stack([pieces.lengths - hidden + added, hidden + added], axis=1)
+        super().__init__(pieces, None, lengths, args)
 
     def get(self, i: int, rng: np.random.Generator) -> Any:
         return [np.append(side, self.end) for side in corrupt(self.sources[i], self.sentinels, rng, self.args)]
@@ -407,7 +424,9 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
     say(f"train: kept {keep.sum():,} pairs, truncated {(keep & (cut < S)).sum():,}, dropped {', '.join(dropped)}")
     too_long = np.mean(reasons["not under --max_length"] | reasons["over --max_tokens"])
     if is_new and too_long > 0.1:
-        advice = "raise --max_length and --max_tokens" + ", or pass --truncate_sources" * (not args.truncate_sources)
+        advice = "raise --max_length and --max_tokens"
+        if not args.truncate_sources:
+            advice += ", or pass --truncate_sources"
         raise UserError(f"{too_long:.0%} of the training pairs are too long, and would be dropped: {advice}")
     if not keep.any():
         raise UserError(f"no training pair is left in {args.data}: see the counts above")
@@ -450,9 +469,10 @@ def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str
         about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
         return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}, about
 
-    args.truncate_from = args.truncate_from or ("start" if about["is_dialogue"] else "end")
+    about["truncate_from"] = args.truncate_from or ("start" if about["is_dialogue"] else "end")
+    args = Args(**vars(args) | dict(truncate_from=about["truncate_from"]))
     data = {}
-    if common.trains(args):
+    if options.trains(args):
         data["train"] = training_pairs(stored["train"][::2], stored["train"][1::2], tokenizer, args, is_new)
     for split, texts in about["texts"].items():
         data[split] = scoring_pairs(split, readers.first_of(split, texts, args.eval_examples), tokenizer, args)
@@ -502,12 +522,16 @@ def find_sources(args: Args) -> dict[str, Any]:
         return demo_splits()
     sources = readers.find_splits(args, suffix=f".{args.suffixes[0]}" if args.suffixes else "")
     for split, files in list(sources.items()):
-        sides: Any = [[other_side(file, s) for file in files] for s in args.suffixes or [] if isinstance(files, Files)]
+        if not args.suffixes or not isinstance(files, Files):
+            continue
+        sides: Any = [[other_side(file, suffix) for file in files] for suffix in args.suffixes]
         if not any(files[0] in side for side in sides):
             continue
-        for file in files[0].parent.glob(f"*.{args.suffixes[1]}") if os.path.isdir(args.data) else []:
-            if readers.split_of(file.name) in ("train", "val") and not other_side(file, args.suffixes[0]):
-                raise UserError(f"{file} has only one side: add the other, or remove it")
+        if os.path.isdir(args.data):
+            for file in files[0].parent.glob(f"*.{args.suffixes[1]}"):
+                is_needed = readers.split_of(file.name) in ("train", "val")
+                if is_needed and not other_side(file, args.suffixes[0]):
+                    raise UserError(f"{file} has only one side: add the other, or remove it")
         if lone := [file for file, *both in zip(files, *sides, strict=True) if None in both]:
             if split != "test":
                 raise UserError(f"{lone[0]} has only one side: add the other, or remove it")
@@ -547,7 +571,9 @@ def read_examples(sources: dict[str, Any], split: str, args: Args) -> Iterator[l
 def read_records(source: Any, args: Args) -> Iterator[tuple[Row, Sequence[str]]]:
     """Each record, with the names of its two sides. Without --suffixes, the first record chooses among COLUMNS."""
     names: Sequence[str] = [name.lower() for name in args.suffixes or []]
-    columns = [*(names or itertools.chain(*COLUMNS)), *["translation"] * (not "".join(names).isdigit())]
+    columns = list(names or itertools.chain(*COLUMNS))
+    if not "".join(names).isdigit():  # numbers alone say that a table has no header
+        columns.append("translation")
     for row in readers.naming_columns(source, readers.read_rows(source, columns, only=True)):
         if isinstance(row.get("translation"), dict):
             row = Row(row["translation"], row.where)
@@ -666,7 +692,7 @@ def build_tokenizer(args: Args, extra: dict[str, Any]) -> Any:
     from tokenizers import Tokenizer
 
     if name := args.tokenizer or args.model:
-        tokenizer = common.load_tokenizer(name, args, split_special_tokens=True)
+        tokenizer = stock_models.load_tokenizer(name, args, split_special_tokens=True)
         if tokenizer.eos_token_id is None:
             raise UserError(f"the tokenizer of {name} has no end token: name another")
         if is_multilingual(tokenizer, args):
@@ -737,7 +763,7 @@ def build_config(args: Args, extra: dict[str, Any]) -> Any:
         config = transformers.AutoConfig.for_model(**json.loads(extra["config"]))
     elif args.config or args.model:
         name = args.config or args.model
-        config = common.from_pretrained(transformers.AutoConfig, name, args)
+        config = stock_models.from_pretrained(transformers.AutoConfig, name, args)
         if config.model_type in ("marian", "m2m_100") and not importlib.util.find_spec("sentencepiece"):
             warn("the tokenizers of Marian and M2M100 need `pip install sentencepiece`")
         if not config.is_encoder_decoder:
@@ -775,18 +801,24 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     if getattr(config, "decoder_start_token_id", None) is None:  # as in a bare T5Config
         config.decoder_start_token_id = config.pad_token_id
     if args.model:
-        lm = common.load_model(auto, args, config=config)
+        lm = stock_models.load_model(auto, args, config=config)
     else:
         lm = auto.from_config(config, dtype=torch.float32, trust_remote_code=args.trust_remote_code)
         extra["config"] = config.to_json_string()
-    common.check_vocabulary(tokenizer, lm)
+    stock_models.check_vocabulary(tokenizer, lm)
     (target,) = encode_targets(tokenizer, ["a"])
     if args.languages != [] and hasattr(lm, "prepare_decoder_input_ids_from_labels"):
         # As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS.
         shifted = lm.prepare_decoder_input_ids_from_labels(labels=torch.tensor([target]))
         lm.config.decoder_start_token_id = int(shifted[0, 0])
 
-    # The export decodes as we do. What else a base asks for, such as a minimum length, suits only its own task.
+    lm.generation_config = decoding_settings(lm, tokenizer, args)
+    return Seq2Seq(lm, args)
+
+
+def decoding_settings(lm: Any, tokenizer: Any, args: Args) -> Any:
+    """The export decodes as we do. What else a base asks for, such as a minimum length, suits only its own task."""
+    (target,) = encode_targets(tokenizer, ["a"])
     own = lm.generation_config.to_diff_dict()
     settings = {name: value for name, value in own.items() if name.endswith("token_id") or name == "bad_words_ids"}
     settings |= dict(decoder_start_token_id=lm.config.decoder_start_token_id, num_beams=args.num_beams)
@@ -800,8 +832,7 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     left = [name for name in own if name not in settings and not re.search("^_|version|^use|^out", name)]
     if unused := [f"{name} {own[name]}" for name in left]:
         say(f"not using the model's own decoding settings: {', '.join(unused)}")
-    lm.generation_config = transformers.GenerationConfig(**settings)
-    return Seq2Seq(lm, args)
+    return transformers.GenerationConfig(**settings)
 
 
 # ---- Evaluation and generation
@@ -847,7 +878,7 @@ def end_at(caps: Tensor, eos: int, tokens: Tensor, scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def translate(model: Seq2Seq, tokenizer: Any, sources: Sequence[Any], **options: Any) -> list[str]:
+def translate(model: Seq2Seq, tokenizer: Any, sources: Sequence[Any], **settings: Any) -> list[str]:
     """An output for each source's tokens, in order, on every rank."""
     args = model.args
     lm = model.eval().lm
@@ -858,10 +889,10 @@ def translate(model: Seq2Seq, tokenizer: Any, sources: Sequence[Any], **options:
         caps = np.array([length_cap(len(sources[i]), lm.config, args) for i in rows])
         arrays = *common.pad([sources[i] for i in rows], lm.config.pad_token_id), caps
         tokens, mask, limits = (common.to_device(array, lm.device) for array in arrays)
-        options["logits_processor"] = [functools.partial(end_at, limits, tokenizer.eos_token_id)]
+        settings["logits_processor"] = [functools.partial(end_at, limits, tokenizer.eos_token_id)]
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
-            out = lm.generate(tokens, attention_mask=mask.long(), max_new_tokens=int(caps.max()) + 1, **options)
+            out = lm.generate(tokens, attention_mask=mask.long(), max_new_tokens=int(caps.max()) + 1, **settings)
         for i, output in zip(rows, out.tolist(), strict=True):
             has_gaps = bool(marks.intersection(sources[i]))  # then the sentinels stay, and say what fills which
             dropped = set(tokenizer.all_special_ids) - marks if has_gaps else set()
@@ -962,14 +993,19 @@ def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dic
 def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> dict[str, float]:
     """One line out for each line or record in."""
     source = Files([Path(args.generate)])
-    lines = [] if readers.holds_rows(source) else [line.strip() for line in readers.read_lines(source[0])]
-    for row, names in read_records(source, args) if readers.holds_rows(source) else []:
-        name = names[0] if names else next((name for name, _ in COLUMNS if name in row), "source")
-        lines += [""] * row.blanks_above + [read_source(row, name, args)]
+    lines = []
+    if readers.holds_rows(source):
+        for row, names in read_records(source, args):
+            name = names[0] if names else next((name for name, _ in COLUMNS if name in row), "source")
+            lines += [""] * row.blanks_above  # so that the outputs line up with the table
+            lines.append(read_source(row, name, args))
+    else:
+        lines = [line.strip() for line in readers.read_lines(source[0])]
     sources = encode_sources(args.generate, [line for line in lines if line], tokenizer, args, gaps=True)
     outputs = iter(translate(model, tokenizer, sources))
-    for line in lines if common.rank() == 0 else []:
-        print(one_line(next(outputs)) if line else "")
+    if common.rank() == 0:
+        for line in lines:
+            print(one_line(next(outputs)) if line else "")
     return {}
 
 
@@ -1002,27 +1038,27 @@ def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False,
     wrapped = build_model(args, build_config(args, saved["extra"]), tokenizer, saved["extra"])
     common.restore(wrapped, tokenizer, saved)
     restore_average(wrapped, saved)
-    return wrapped.lm.to(device).eval(), common.for_serving(tokenizer, causal=False)
+    return wrapped.lm.to(device).eval(), stock_models.for_serving(tokenizer, causal=False)
 
 
-def export(model: Seq2Seq, tokenizer: Any, run: common.Run) -> dict[str, float]:
+def export(model: Seq2Seq, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
     """A stock model, with its tokenizer and its decoding settings."""
     args = model.args
-    prefix = common.literal(args.source_prefix)
+    prefix = run_folder.literal(args.source_prefix)
     inputs = f"One source of fewer than {args.max_length} tokens"
     inputs += f", after the prefix `{prefix}`." if args.source_prefix else "."
-    inputs += " It maps `{}` to `{}`.".format(*map(common.literal, args.suffixes)) if args.suffixes else ""
+    inputs += " It maps `{}` to `{}`.".format(*map(run_folder.literal, args.suffixes)) if args.suffixes else ""
     if common.rank() == 0:
-        with common.exporting(run) as folder:
+        with run_folder.exporting(run) as folder:
             if not getattr(model.lm.config, "scale_decoder_outputs", True):  # transformers 4 ties no such T5's head
                 model.lm.lm_head.weight = nn.Parameter(model.lm.lm_head.weight.clone())
             model.lm._keys_to_ignore_on_save = None  # Marian would leave out its positions, which have been trained
             model.lm.to("cpu", common.DTYPES[args.dtype if args.export else "fp32"]).save_pretrained(folder)
-            common.for_serving(tokenizer, causal=False).save_pretrained(folder)
-            common.suit_transformers_4(folder)
+            stock_models.for_serving(tokenizer, causal=False).save_pretrained(folder)
+            stock_models.suit_transformers_4(folder)
             usage = USAGE.format(prefix=prefix)
-            common.write_card(run, folder, "An encoder-decoder", inputs, usage, library_name="transformers")
-            common.write_run_json(run, folder, {}, dict(model="./", config=None, tokenizer=None))
+            run_folder.write_card(run, folder, "An encoder-decoder", inputs, usage, library_name="transformers")
+            run_folder.write_run_json(run, folder, {}, dict(model="./", config=None, tokenizer=None))
     return {}
 
 
@@ -1045,27 +1081,27 @@ SPELLINGS = """
     --max_grad_norm --max-norm; --log_every --update-per-log; --save_every --update-per-save"""
 
 
-def build_parser() -> common.Parser:
-    parser = common.Parser(__file__, __doc__, SPELLINGS, "--criterion --num-workers --world-size")
+def build_parser() -> options.Parser:
+    parser = options.Parser(__file__, __doc__, SPELLINGS, "--criterion --num-workers --world-size")
     parser.set_defaults(steps=4000, log_every=100, eval_every=1000, save_every=1000, eval_batch_size=64)
     # fmt: off
     flag = parser.section("model")
-    flag("--config", type=common.place, help="an architecture to start at random, in place of --size")
+    flag("--config", type=options.place, help="an architecture to start at random, in place of --size")
     flag("--size", choices=SIZES, default="small", help="of the built-in Transformer, which has the table SCRATCH")
-    flag("--tokenizer", type=common.place, help="left out, the model's, or a new BPE")
-    flag("--vocab_size", type=common.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
+    flag("--tokenizer", type=options.place, help="left out, the model's, or a new BPE")
+    flag("--vocab_size", type=options.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
     flag = parser.section("training")
     flag("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
     flag("--source_list", choices=["turns", "parts"], help="what a source that is a list holds")
     flag("--target_list", choices=["references", "parts"], help="what a target that is a list holds")
     flag("--languages", nargs="*", help="a multilingual model's two codes; left out, --suffixes")
     flag("--source_prefix", default="", help="starts each source, as T5 expects")
-    flag("--max_length", type=common.number(int, 8), default=512, help="each side is shorter")
+    flag("--max_length", type=options.number(int, 8), default=512, help="each side is shorter")
     flag("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
     flag("--truncate_from", choices=["end", "start"], help="of a source; left out, a dialogue's start")
-    flag("--length_ratio", type=common.number(float, 1, math.inf), help="drop pairs more lopsided than this")
-    flag("--noise_density", type=common.number(float, 1e-6, 0.5), default=0.15, help="share of plain text to hide")
-    flag("--mean_span", type=common.number(float, 1), default=3.0, help="tokens in a hidden span")
+    flag("--length_ratio", type=options.number(float, 1, math.inf), help="drop pairs more lopsided than this")
+    flag("--noise_density", type=options.number(float, 1e-6, 0.5), default=0.15, help="share of plain text to hide")
+    flag("--mean_span", type=options.number(float, 1), default=3.0, help="tokens in a hidden span")
     flag("--label_smoothing", type=SHARE, default=0.1, help="in training only")
     flag("--temperature", type=POSITIVE, default=1.0, help="multiplies the logits in the loss; it is not for sampling")
     flag("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
@@ -1083,6 +1119,7 @@ def build_parser() -> common.Parser:
     flag("--sample_temperature", type=POSITIVE, default=1.0, help="divides sampled logits")
     flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
     flag = parser.section("once")
+    flag("--cache_dir", dest="token_cache", metavar="DIR", help="where tokens are kept, if not under --out")
     flag("--fp32", **SWITCH, help="the same as --dtype fp32")
     # fmt: on
     return parser
@@ -1110,7 +1147,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     if "temperature" in typed and args.generate:
         raise UserError("--temperature scales the training loss; to sample, pass --do_sample and --sample_temperature")
     has_bleu = args.bleu_examples and importlib.util.find_spec("sacrebleu")
-    if args.best_by == "bleu" and common.trains(args) and not has_bleu:
+    if args.best_by == "bleu" and options.trains(args) and not has_bleu:
         raise UserError("--best_by bleu needs `pip install sacrebleu`, and --bleu_examples above 0")
     return args
 

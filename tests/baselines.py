@@ -22,7 +22,9 @@ import moe_sft
 import prompt_t5_ddp
 import rmt_lm
 import seq2seq_pretrain
-from common import Run, chunks, order
+import stock_models
+from common import chunks, order
+from run_folder import Run
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 BF16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -66,7 +68,7 @@ class Case:
             self.sides["ours, no CPU tricks"] = self.without_cpu_tricks
 
     def without_cpu_tricks(self, turn):
-        with mock.patch.object(common, "use_cpu_tricks"), mock.patch.object(common, "keep_freed_memory"):
+        with mock.patch.object(stock_models, "use_cpu_tricks"), mock.patch.object(common, "keep_freed_memory"):
             with mock.patch.object(moe_sft, "sort_on_cpu"):
                 self.ours(turn)
 
@@ -419,7 +421,7 @@ class Prompt(Case):
     def load(self):
         self.sides = dict(ours=self.ours, reference=self.reference, peer=self.peer)
         self.sides["peer, grouped"] = partial(self.peer, grouped=True, train_sampling_strategy="sequential")
-        self.tokenizer = common.load_tokenizer(self.model, self.args)
+        self.tokenizer = stock_models.load_tokenizer(self.model, self.args)
         self.training = prompt_t5_ddp.load_data(self.args, self.tokenizer, {})[0].training
         sides = zip(*self.training["rte"][:2], strict=True)
         self.data = [prompt_t5_ddp.Example("", "", [], source_ids=s, target_ids=t) for s, t in sides]

@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
 def in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
     """So that a command with no --out neither reads nor writes a real run."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
-    common.SAID.clear()
+    common.WARNED.clear()
 
 
 @pytest.fixture(scope="session")

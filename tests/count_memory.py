@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 import common
 import moe_sft
 import rmt_lm
+import stock_models
 
 NF4_BYTES = 4.127 / 8  # a weight, with its share of the scales
 QWEN_7B = dict(model_type="qwen2", vocab_size=152064, hidden_size=3584, intermediate_size=18944)
@@ -81,7 +82,8 @@ def cast_in_place(module, function, recurse=True):
 def moe_update(args):
     quantised, args.bits = args.bits != 0, 0
     model = moe_sft.build_model(args, moe_sft.build_config(args), torch.device("cpu"))
-    common.settle_recompute(model.lm, 4 * 512, args)
+    if stock_models.should_recompute(model.lm, 4 * 512, args):
+        model.lm.activation_checkpointing_enable()
     tokens = np.ones(512, int)
     batch = moe_sft.collate([moe_sft.Example(tokens, tokens > 0)] * args.batch_size, torch.device("cpu"))
     layers = [layer.base_layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.Linear)]
@@ -99,7 +101,7 @@ def count(script, config, flags):
     """Bytes of the weights, of AdamW's state, and at the peak of the gradients and activations."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(common, "from_pretrained", unloaded),
+        mock.patch.object(stock_models, "from_pretrained", unloaded),
         mock.patch.object(moe_sft, "choose_fast_paths", pack_unchecked),
         mock.patch.object(torch.nn.functional, "dropout", cuda_dropout),
         mock.patch.object(torch.nn.Module, "_apply", cast_in_place),

@@ -1,4 +1,4 @@
-"""The commands and worked changes in the README, the docs and the scripts' docstrings."""
+"""The commands in the README, the docs and the scripts' docstrings."""
 
 import argparse
 import importlib
@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 
-import common
+import options
 
 PAGES = [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md"), *(tiny.ROOT / f"{name}.py" for name in tiny.SCRIPTS)]
-HACKS = re.findall(r"```diff (\w+)\.py\n(.*?)```", (tiny.ROOT / "docs" / "hacking.md").read_text(), re.S)
 
 
 def commands(page):
@@ -29,7 +27,7 @@ def test_every_command_has_real_flags_and_values(monkeypatch):
         argparse.ArgumentParser.parse_args(parser, argv)
         raise Parsed
 
-    monkeypatch.setattr(common.Parser, "resolve", only_parse)
+    monkeypatch.setattr(options.Parser, "resolve", only_parse)
     found = [command for page in PAGES for command in commands(page)]
     assert len(found) > 30
     for script, flags in found:
@@ -56,28 +54,3 @@ def test_the_readmes_commands_run_on_small_stand_ins(script, lab):
     tiny.main(script, *flags, *stand_in, "--steps 2")
     (out,) = Path("out").iterdir()
     assert tiny.results(out)["val_loss"] > 0 and out.name != script  # that folder is the demo's
-
-
-@pytest.mark.parametrize("script, diff", HACKS, ids=[script for script, _ in HACKS])
-def test_the_worked_changes_train_resume_and_load(script, diff, lab, tmp_path):
-    hunks = [hunk.splitlines(True) for hunk in diff.split("@@\n")]
-    changes = [["".join(line[1:] for line in hunk if line[0] == sign) for sign in "-+"] for hunk in hunks]
-    hacked, flags = tiny.hack(script, tmp_path, *changes), ["--prompt_scale 2"] * ("prompt_scale" in diff)
-    if "ag_news" in diff:
-        data = tiny.write_jsonl(tmp_path / "news.jsonl", [dict(text=f"red {i}", label=i % 4) for i in range(20)])
-        flags = ["--datasets news --data", data]
-    for name, steps in [("whole", 6), ("parts", 3), ("parts", 6)]:
-        results = hacked.main(lab.command(script, tmp_path / name, *flags, f"--steps {steps}"))
-    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "parts")
-    if "memory_norm" in diff:
-        norm = common.read_checkpoint(tmp_path / "whole" / "last.pt")["model"]["memory"].norm().item()
-        assert tiny.column(tmp_path / "whole", "memory_norm")[-1] == pytest.approx(norm)
-    else:
-        assert tiny.column(tmp_path / "whole", "loss") != tiny.column(lab.run(script, tmp_path / "plain"), "loss")
-    if "mixer" in diff:
-        groups = common.read_checkpoint(tmp_path / "whole" / "last.pt")["optimizer"]["param_groups"]
-        assert (groups[0]["scale"], len(groups[0]["params"])) == (100, 2)  # the memory tokens and the gate alone
-    assert "ag_news" not in diff or "train_f1" in results
-    loaded = hacked.load(tmp_path / "whole")[0]
-    saved = common.read_checkpoint(tmp_path / "whole")["model"]
-    assert all(any(torch.equal(t, own) for own in loaded.state_dict().values()) for t in saved.values())

@@ -3,9 +3,11 @@
 format1/ holds a run of each script, stopped after 2 of 4 updates, with its base model and data. expected.json has its
 flags, its validation loss, and the losses that an unbroken run went on to. Never write these files anew.
 releases/ holds each release's four demos, finished on those base models, and their exports, less the saved source.
-Of a972e50 it holds the commands of commands.json: each finished, stopped after 3 of 6 updates, and exported.
+Of a972e50 and 9a763f3 it holds the runs of commands.json: each finished, stopped after 3 of 6 updates, and exported.
+Nothing is patched here: each test shows what a user gets.
 """
 
+import ast
 import importlib
 import json
 import shutil
@@ -18,32 +20,42 @@ import pytest
 import tiny
 import torch
 
-import rmt_lm
-
 FORMAT1 = tiny.ROOT / "tests" / "format1"
-LATEST = tiny.ROOT / "tests" / "releases" / "a972e50"
-COMMANDS = json.loads((LATEST / "commands.json").read_text())
+RELEASES = tiny.ROOT / "tests" / "releases"
+COMMANDS = {name: json.loads((RELEASES / name / "commands.json").read_text()) for name in ("a972e50", "9a763f3")}
+STORED = [(release, name) for release in COMMANDS for name in COMMANDS[release] if name not in ("first", "second")]
 
 
 @pytest.fixture
 def format1(tmp_path, monkeypatch):
+    """Those runs name their models and data by relative paths."""
     monkeypatch.chdir(shutil.copytree(FORMAT1, tmp_path / "format1"))
-    shutil.copytree(LATEST, ".", dirs_exist_ok=True)
-    monkeypatch.setattr("common.place", str)  # these runs name their models by relative paths
     return json.loads((FORMAT1 / "expected.json").read_text())
 
 
+def moved_paths(run):
+    """The flags that say where a run's base and data are now. 9a763f3's runs were trained in /srv/project."""
+    stored = json.loads(Path(run, "config.json").read_text())["args"]
+    moved = {name: path for name, path in stored.items() if str(path).startswith("/srv/project/")}
+    return [f"--{name} {path.removeprefix('/srv/project/')}" for name, path in moved.items()]
+
+
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_format_1_loads_and_resumes(script, format1, monkeypatch):
-    monkeypatch.setattr("rmt_lm.start_tokens", lambda _: [])  # the first release's texts had none
+def test_format_1_loads_and_resumes(script, format1):
     expected, saved = format1[script], tiny.checkpoint(script)
-    loaded = importlib.import_module(script).load(script)[0]
+    loaded, tokenizer = importlib.import_module(script).load(script)
     assert saved["format"] == 1
     assert all(any(torch.equal(t, w) for w in loaded.parameters()) for t in saved["model"].values())
-    tiny.main(script, "--eval_only --device cpu --out", script)
-    assert tiny.results(script)["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
-    tiny.main(script, expected["flags"])
-    tolerance = 5e-3 if script == "moe_sft" else 1e-3  # NF4's kernels round otherwise on another CPU
+
+    as_then = []
+    if script == "rmt_lm":  # today a text gets a start token, so the tokens that it scored are given ready
+        tokens = tokenizer.encode(Path("data/rmt_lm/valid.txt").read_text(), add_special_tokens=False)
+        as_then = ["--data", tiny.write_jsonl(Path("tokens.jsonl"), [dict(input_ids=tokens)])]
+    scored = tiny.main(script, "--eval_only --device cpu --out", script, *as_then)
+    assert scored["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+
+    tiny.main(script, "--steps 4 --device cpu --out", script)
+    tolerance = dict(moe_sft=5e-3, rmt_lm=0.05).get(script, 1e-3)  # NF4 rounds by the CPU, and RMT's windows have moved
     assert tiny.column(script, "loss") == pytest.approx(expected["losses"], rel=tolerance)
 
 
@@ -54,12 +66,13 @@ def test_a_format_1_export_loads(format1):
 
 @pytest.mark.parametrize("release", ["174f21b", "dee39e3"])
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
-def test_a_finished_demo_is_scored_continued_and_exported(release, script, format1, tmp_path, monkeypatch):
-    if release == "174f21b":  # its --eval_examples took the first rows
-        monkeypatch.setattr("prompt_t5_ddp.mixed_sample", lambda _, examples, most: examples[:most])
-    out = shutil.copytree(tiny.ROOT / "tests" / "releases" / release / script, tmp_path / "demo")
+def test_a_finished_demo_is_scored_continued_and_exported(release, script, format1, tmp_path):
+    out = shutil.copytree(RELEASES / release / script, tmp_path / "demo")
     module, results = importlib.import_module(script), tiny.results(out)
-    scored = module.main(["--eval_only", "--device", "cpu", "--out", str(out)])
+    as_then = []
+    if (release, script) == ("174f21b", "prompt_t5_ddp"):  # its --eval_examples took the first rows
+        as_then = ["--data", tiny.write_jsonl(tmp_path / "first.jsonl", module.demo_splits()["val"][:6])]
+    scored = tiny.main(script, "--eval_only --device cpu --out", out, *as_then)
     assert {name: scored[name] for name in results} == pytest.approx(results, rel=1e-3)
     tiny.main(script, "--steps 3 --device cpu --out", out)
     assert tiny.checkpoint(out)["step"] == 3
@@ -69,7 +82,7 @@ def test_a_finished_demo_is_scored_continued_and_exported(release, script, forma
 
 @pytest.mark.parametrize("script", tiny.SCRIPTS)
 def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
-    run, load = tiny.ROOT / "tests" / "releases" / "dee39e3" / script, importlib.import_module(script).load
+    run, load = RELEASES / "dee39e3" / script, importlib.import_module(script).load
     exported, trained = load(f"{run}-export")[0], load(run)[0]
     if script == "moe_sft":
         torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (exported, trained)))
@@ -77,29 +90,35 @@ def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
         torch.testing.assert_close(exported.state_dict(), trained.state_dict())
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_the_latest_releases_runs_resume_score_generate_and_export(name, format1, capsys, monkeypatch):
-    cost = rmt_lm.Association.cost_of_writing  # that release's noise only pushed up, and wasn't in the cost
-    monkeypatch.setattr(rmt_lm.Association, "PUSH", 1.0)
-    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda self, m, noise: cost(self, m, 0.0))
-    script, flags = COMMANDS[name].values()
-    results = tiny.results(name)
-    tiny.main(script, flags, "--out", f"{name}-stopped")
-    assert "chosen anew" not in capsys.readouterr().err
+@pytest.mark.parametrize("release, name", STORED)
+def test_stored_runs_resume_score_generate_and_export(release, name, format1, capsys):
+    shutil.copytree(RELEASES / release, ".", dirs_exist_ok=True)
+    script, moved = COMMANDS[release][name]["script"], moved_paths(name)
+    if name == "joined":
+        pytest.skip("needs its skills")
+    base = [flag for flag in moved if flag.startswith("--model")]
+    results, losses = tiny.results(name), tiny.column(name, "loss")
     tolerance = 5e-3 if name == "swiglu" else 1e-3
-    assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(tiny.column(name, "loss"), rel=tolerance)
-    scored = tiny.main(script, "--eval_only --device cpu --out", name)
+    scored = tiny.main(script, "--eval_only --device cpu --out", name, *moved)
     assert scored.keys() >= results.keys() and scored["val_loss"] == pytest.approx(results["val_loss"], rel=tolerance)
 
+    tiny.main(script, "--device cpu --out", f"{name}-stopped", *moved)
+    assert "chosen anew" not in capsys.readouterr().err
+    if (release, name) == ("a972e50", "associative"):  # it goes on under today's noise, as CHANGELOG.md says
+        tolerance = 0.05
+    assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(losses, rel=tolerance)
+
     Path("in.txt").write_text("red dog\n")
-    tiny.main(script, "--out", name, "--export again")
+    tiny.main(script, "--out", name, "--export again", *base)
     outputs = set()
     for run in (name, f"{name}-export", "again"):
-        tiny.main(script, "--device cpu --generate in.txt --out", run)
+        needs_base = run == name or script == "prompt_t5_ddp"
+        tiny.main(script, "--device cpu --generate in.txt --out", run, *(base if needs_base else []))
         outputs.add(capsys.readouterr().out)
     assert len(outputs) == 1 and outputs != {""}
     if script == "moe_sft":
-        models = [importlib.import_module(script).load(path)[0] for path in (name, f"{name}/export")]
+        paths = name, f"{name}/export"
+        models = [importlib.import_module(script).load(path, model="llama")[0] for path in paths]
         torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in models))
 
 
@@ -110,6 +129,7 @@ def test_an_earlier_releases_run_refuses_other_data(format1, tmp_path):
 
 
 def test_a_run_whose_examples_have_changed_trains_on_but_not_with_its_hold_out(format1, lab):
+    shutil.copytree(RELEASES / "a972e50", ".", dirs_exist_ok=True)
     chats = Path("records/chats.jsonl")
     chats.write_text(chats.read_text().split("\n", 1)[1])
     with pytest.raises(SystemExit, match="name the data to score with --val_data"):
@@ -118,12 +138,27 @@ def test_a_run_whose_examples_have_changed_trains_on_but_not_with_its_hold_out(f
     assert tiny.checkpoint("adapter-stopped")["step"] == 6
 
 
-def test_the_wheel_installs_and_runs_elsewhere(lab, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def test_the_wheel_installs_and_a_copied_script_trains_among_a_users_files(lab, tmp_path, monkeypatch):
+    source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
     shutil.copytree(tiny.ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "tests", "*env"))
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
-    assert sorted(path.stem for path in site.glob("*.py")) == sorted(["common", "readers", *tiny.SCRIPTS])
-    job = processes.torchrun("-m", "rmt_lm", *lab.command("rmt_lm", tmp_path / "run"), ranks=1, cwd=site)
+    assert sorted(path.name for path in site.glob("*.py")) == sorted(path.name for path in tiny.ROOT.glob("*.py"))
+
+    for name in ("runs/a.py", "exports/a.py", "models.py", "flags.py"):
+        tiny.write_jsonl(home / name, []).write_text("raise SystemExit(3)")
+    shutil.copy(site / "rmt_lm.py", home / "mine.py")
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    job = processes.torchrun("mine.py", *lab.command("rmt_lm", "runs/one"), ranks=1, cwd=home)
     log = job.communicate(timeout=200)[1]
-    assert job.returncode == 0 and tiny.checkpoint(tmp_path / "run")["step"] == 6, log
+    assert job.returncode == 0 and tiny.checkpoint(home / "runs/one")["step"] == 6, log
+
+
+def test_imports_go_one_way():
+    order = ["common", "stock_models", "options", "run_folder", "readers"]
+    for path in tiny.ROOT.glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+        allowed = order[: order.index(path.stem)] if path.stem in order else order
+        assert imported & {*order, *tiny.SCRIPTS} <= {*allowed}, path.name

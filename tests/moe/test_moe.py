@@ -25,7 +25,8 @@ def build(lab, family="llama", flags=""):
     torch.manual_seed(0)
     args = moe_sft.parse_args(argv)
     model = moe_sft.build_model(args, moe_sft.build_config(args), CPU)
-    common.settle_recompute(model.lm, 1, args)
+    if args.recompute:
+        model.lm.activation_checkpointing_enable()
     return model
 
 

@@ -14,6 +14,7 @@ from test_moe import CPU, TOKENS, build, examples, step
 
 import common
 import moe_sft
+import stock_models
 
 OPEN_THE_EXPORT = """
 import json, sys, torch
@@ -121,12 +122,11 @@ def test_a_card_recomputes_only_when_its_memory_is_short(free_gb, recomputes, mo
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gb * 1e9, 80e9))
     config = transformers.LlamaConfig(num_hidden_layers=28, hidden_size=3584)
     lm = mock.Mock(config=config, device=torch.device("cuda"), parameters=list)
-    common.settle_recompute(lm, 4 * 512, common.Args(recompute=None, dtype="bf16"))
-    assert lm.activation_checkpointing_enable.called == recomputes
+    assert stock_models.should_recompute(lm, 4 * 512, common.Args(recompute=None, dtype="bf16")) == recomputes
 
 
 def test_a_large_base_is_quantised(lab, monkeypatch):
-    assert build(lab).args.bits == 0
+    assert type(build(lab).lm.model.model.layers[0].mlp.up_proj.base_layer) is torch.nn.Linear
     monkeypatch.setattr(moe_sft, "LARGE", 20_000)
     assert build(lab).lm.model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state.quant_type == "nf4"
 

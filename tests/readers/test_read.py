@@ -42,7 +42,7 @@ def test_lines_survive_any_way_of_saving(save, lines, encoding, end, zipped):
 
 
 def test_stray_returns_old_encodings_and_damage(save, capsys):
-    common.SAID.clear()
+    common.WARNED.clear()
     assert list(read_lines(save("a\rb\nc"))) == ["a\rb", "c"]
     assert list(read_lines(save("café\n“ok”\n".encode("cp1252")))) == ["café", "“ok”"]
     assert "Windows-1252" in capsys.readouterr().err

@@ -97,7 +97,7 @@ def test_generation_equals_teacher_forcing(lab, kind, family, overlap, prompt):
     model, tokens = tiny.shake(build(lab, family, f"{KINDS[kind]} --overlap {overlap}")).eval(), random_tokens(1, 26)
     reader = rmt_lm.Reader(model)
     logits = [reader.read(part) for part in [tokens[:, :prompt], *tokens[:, prompt:-1].split(1, 1)]]
-    expected = teacher_forced(model, F.pad(tokens, (overlap, 0), value=rmt_lm.BLANK))[0]
+    expected = teacher_forced(model, F.pad(tokens, (overlap, 0), value=rmt_lm.PADDING))[0]
     torch.testing.assert_close(torch.stack(logits), expected[0, prompt - 1 :], **close)
 
 

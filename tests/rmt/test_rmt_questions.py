@@ -77,7 +77,7 @@ def test_the_stories_are_read_in_short_segments_until_the_filler_comes(lab, tmp_
 
     short = load(lab, tmp_path, *flags, "--input_size 9")[0]  # its segments are a third as long
     texts = data["train"].sample(0, 0, 6)
-    assert model(rmt_lm.collate(model, texts, split=3))[1].item() == pytest.approx(step(short, texts))
+    assert model(rmt_lm.collate(model, texts, shrink=3))[1].item() == pytest.approx(step(short, texts))
     assert step(model, texts) != pytest.approx(step(short, texts))
 
 

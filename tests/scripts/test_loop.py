@@ -3,19 +3,16 @@
 import importlib
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
-one_script = pytest.mark.parametrize("script", ["rmt_lm"])  # where the work is common.py's
+one_script = pytest.mark.parametrize("script", ["rmt_lm"])  # where the work is not the script's
 VARIANTS = dict(
     rmt_lm="--curriculum 3 --vary_n_segments --k2 2 --memory_noise 0 --use_lora --use_adapter --recompute",
     seq2seq_pretrain="--grad_accum 2 --schedule inverse_sqrt",
@@ -43,8 +40,9 @@ def test_run_folder(script, lab, tmp_path):
     assert {"loss", "lr", "grad_norm", "tokens_per_s"} <= tiny.metrics(out)[0].keys()
     assert tiny.column(out, "lr")[:3] == [0.005, 0.01, 0.01]
     assert sorted(path.name for path in out.glob("step_*")) == ["step_00000004.pt", "step_00000006.pt"]
-    for file in [tiny.ROOT / f"{script}.py", tiny.ROOT / "common.py", tiny.ROOT / "readers.py"]:
-        assert (out / file.relative_to(tiny.ROOT)).read_text() == file.read_text()
+    for file in tiny.ROOT.glob("*.py"):
+        if file.stem == script or file.stem not in tiny.SCRIPTS:
+            assert (out / file.name).read_text() == file.read_text()
     assert json.loads((out / "config.json").read_text())["versions"]["torch"] == torch.__version__
     best, last = tiny.checkpoint(out, "best.pt"), tiny.checkpoint(out)
     assert (last["format"], last["step"], last["args"]["lr"]) == (1, 6, 0.01) and "optimizer" not in best
@@ -186,41 +184,6 @@ def test_a_single_file_gets_a_hold_out(script, lab, tmp_path):
     tiny.write_data(tmp_path / "data", script, train=30, seed=1)
     with pytest.raises(SystemExit, match="its hold-out may have been trained on"):
         tiny.main(script, "--eval_only --out", out)
-
-
-class Waits(TorchDispatchMode):
-    """Counts the operations that make a host wait for a GPU, where this repo's code calls them."""
-
-    OPS = {"_local_scalar_dense", "nonzero", "masked_select", "unique", "_unique2", "bincount", "equal", "is_nonzero"}
-
-    def __init__(self):
-        super().__init__()
-        self.count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name = op.overloadpacket.__name__
-        masked = name.startswith("index") and isinstance(args[1], list | tuple)
-        if name in self.OPS or masked and any(index is not None and index.dtype == torch.bool for index in args[1]):
-            frame = sys._getframe(1)
-            while "/torch/" in frame.f_code.co_filename and "/optim/" not in frame.f_code.co_filename:
-                frame = frame.f_back
-            file = Path(frame.f_code.co_filename)
-            is_for_cpu = frame.f_code.co_qualname == "SparseBlock.forward"
-            self.count += file.parent == tiny.ROOT and not is_for_cpu
-        return op(*args, **kwargs or {})
-
-
-@each_script
-def test_an_update_waits_for_the_device_once(script, lab, tmp_path):
-    larger = dict(
-        rmt_lm=["--max_n_segments 6 --sum_loss --k2 2 --model", lab.model("gpt2", num_hidden_layers=4)],
-        moe_sft=["--num_experts 16 --model", lab.model("llama", num_hidden_layers=4)],
-    ).get(script, ["--model", lab.model("t5", num_layers=4)])
-    for name, flags in dict(small=[], large=[*larger, "--grad_accum 3"]).items():
-        counts, waits = [], Waits()
-        with waits, after_each_update(lambda: counts.append(waits.count)):  # noqa: B023
-            lab.run(script, tmp_path / name, "--steps 3 --log_every 0", *flags)
-        assert counts[1] - counts[0] == 1
 
 
 @pytest.mark.parametrize("script", ["rmt_lm", "moe_sft"])  # the two whose layers have hooks

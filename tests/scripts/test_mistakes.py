@@ -12,7 +12,7 @@ import tiny
 import torch
 
 import common
-from common import Run
+from run_folder import Run
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
 

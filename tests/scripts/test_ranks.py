@@ -14,6 +14,8 @@ import pytest
 import tiny
 import torch
 
+import common
+
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
 HARD = dict(  # each leaves some weight without a gradient on some rank
     rmt_lm="--k2 1",
@@ -92,7 +94,7 @@ FAIL_ONCE = """
 
 
 def test_two_launchers_of_a_copied_script_restart_together(lab, tmp_path):
-    for name in ("common.py", "readers.py"):
+    for name in common.SHARED_FILES:
         shutil.copy(tiny.ROOT / name, tmp_path)
     loop = "    for step in run.steps():\n"
     tiny.hack("rmt_lm", tmp_path, (loop, loop + textwrap.indent(FAIL_ONCE, "    ")))

@@ -17,7 +17,7 @@ import rmt_lm
 
 OPEN = """
 import json, sys, torch, peft, transformers as hf
-sys.modules["common"] = sys.modules["readers"] = None
+sys.modules["common"] = None  # and so all of our files
 found = {}
 for script, folder in json.loads(sys.argv[1]).items():
     for dtype in (torch.float32, torch.bfloat16, torch.float16):

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import common
-from common import Dropout, Muon, learning_rate, order
+import stock_models
+from common import learning_rate, order
+from stock_models import Dropout, Muon
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
@@ -50,7 +52,7 @@ def test_the_sparse_block_equals_t5s_own(frozen, shift):
     stock.dropout = torch.nn.Threshold(0.2, 0.0)  # it drops the same numbers, however they are laid out
     stock.wi.weight.data -= shift  # then most of the ReLU's inputs are below zero
     ours = copy.deepcopy(stock.requires_grad_(not frozen))
-    ours.__class__ = common.SparseBlock
+    ours.__class__ = stock_models.SparseBlock
     x, found = torch.rand(3, 7, 16, requires_grad=True), []
     x.data[0, :3] -= 0.5
     x.data[1, 2] = 0  # a row with no nonzeros

@@ -1,0 +1,265 @@
+"""The flags that every run has, and where a flag's value comes from."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from glob import escape, glob
+from pathlib import Path
+from typing import Any, NoReturn
+
+import common
+from common import DTYPES, Args, Saved, UserError, listing, read_checkpoint, warn
+
+# ---- The values that flags take
+
+
+def number(kind: type, low: float, high: float = sys.float_info.max) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        with suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        limits = f"from {low} to {high}" if high < sys.float_info.max else f"of at least {low}"
+        raise argparse.ArgumentTypeError(f"expected {'an integer' if kind is int else 'a number'} {limits}, got {text}")
+
+    return convert
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "false", "0", "no"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1", "yes")
+
+
+def place(text: str) -> str | None:
+    """A Hub id as it is, a local path or glob made absolute. The papers' launch lines write None for nothing."""
+    if os.path.exists(text):
+        return os.path.abspath(text)
+    if glob(text, recursive=True):
+        return os.path.join(escape(os.getcwd()), text)
+    return None if text in ("None", "True") else text  # and True for the latest checkpoint, which is our default
+
+
+COUNT = number(int, 1)
+WHOLE = number(int, 0)
+REAL = number(float, 0)
+POSITIVE = number(float, 1e-9)
+SHARE = number(float, 0, 1)
+BOOL: dict[str, Any] = dict(type=boolean, nargs="?", const=True, metavar="BOOL")  # both --flag and --flag False
+SWITCH: dict[str, Any] = dict(BOOL, default=False)
+SCHEDULES = "constant linear cosine inverse_sqrt warmup_stable_decay constant_with_warmup cosine_with_restarts".split()
+BASE = ["model", "model_cfg", "config", "size", "tokenizer", "vocab_size"]  # flags that not even --init_from may change
+
+# ---- The parser
+
+KINDS = dict(
+    model="the model: these never change, and --init_from inherits them",
+    training="training and data: these can't change when a run goes on",
+    free="these may change when a run goes on",
+    once="these belong to one command, and are never taken from a checkpoint",
+)
+
+
+class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    pass
+
+
+class Parser(argparse.ArgumentParser):
+    """Has the flags of every run. A script adds its own with `flag = parser.section(kind)`, for a kind in KINDS."""
+
+    def __init__(self, script: str, doc: str | None, spellings: str, plumbing: str) -> None:
+        """`spellings` has our flags, each with the authors' names for it. `plumbing` are their flags that we ignore."""
+        super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, None, [], Help, allow_abbrev=False)
+        self.spellings = {ours: theirs for ours, *theirs in map(str.split, spellings.split(";"))}
+        self.plumbing = plumbing.split()
+        self.script = Path(script)
+        self.groups = {kind: self.add_argument_group(title) for kind, title in KINDS.items()}
+        self.kinds: dict[str, str] = {}
+        for name in self.plumbing:
+            self.add_argument(name, dest=name, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        # fmt: off
+        flag = self.section("model")
+        flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
+        flag("--model", type=place, help="Hub id or folder")
+        flag = self.section("training")
+        flag("--init_from", type=place, help="start from another run's weights")
+        flag("--lr", type=REAL, help="peak learning rate")
+        flag("--schedule", choices=SCHEDULES, default="linear", help="after warm-up")
+        flag("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
+        flag("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
+        flag("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
+        flag("--dropout", type=SHARE, help="left out, the model's own")
+        flag("--frozen_dtype", choices=["auto", "fp32"], default="auto", help="of frozen weights; auto is as --dtype")
+        flag("--eval_examples", type=COUNT, help="score only this many examples of each split")
+        flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+        flag = self.section("free")
+        flag("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
+        flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
+        flag("--steps", type=number(int, -1), default=-1, help="optimizer updates")
+        flag("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
+        flag("--eval_batch_size", type=COUNT, help="left out, --batch_size")
+        flag("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
+        flag("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
+        flag("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
+        flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
+        flag("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
+        flag("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
+        flag = self.section("once")
+        flag("--out", default=f"out/{self.prog}", help="the run folder")
+        flag("--restart", **SWITCH, help="set the run in --out aside, and train anew")
+        flag("--resume", type=place, help="continue from this snapshot, not last.pt")
+        flag("--eval_only", **SWITCH, help="score the run in --out")
+        flag("--generate", metavar="FILE", help="write the model's output for the text or the records in this file")
+        flag("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+        flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+        flag("--dtype", choices=["auto", *DTYPES], default="auto", help="auto is bf16 on a GPU, and fp32 on a CPU")
+        flag("--compile", **SWITCH, help="torch.compile each layer")
+        flag("--tensorboard", **SWITCH, help="mirror the metrics there")
+        flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
+        # fmt: on
+
+    def section(self, kind: str) -> Callable[..., None]:
+        def flag(name: str, *aliases: str, **settings: Any) -> None:
+            theirs = self.spellings.get(name, [])
+            added = self.groups[kind].add_argument(name, *aliases, *theirs, **settings)
+            self.kinds[added.dest] = kind
+
+        return flag
+
+    def refuse(self, names: str, reason: str, unless: str = "") -> None:
+        """Flags of the authors' code for what we lack. `unless` is a value that asks for what we do anyway."""
+
+        def check(value: str) -> None:
+            if value != unless:
+                raise UserError(f"{names.split()[0]} {value} of the authors' code is not supported: {reason}")
+
+        self.add_argument(*names.split(), type=check, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        if re.match("unrecognized arguments: [^-]", message):
+            message += "; if a glob made these, put it in quotes"
+        raise UserError(f"{message} (see --help)")
+
+    def resolve(self, argv: Any, preset: Callable[[Args], dict], paper: dict) -> tuple[Args, set[str], set[str]]:
+        """The flags, the names of those that were typed, and of those that were typed or come from a checkpoint.
+
+        A typed flag beats the checkpoint's, then `paper`'s under --paper, then the `preset`'s, then the default.
+        """
+        words = command(argv)
+        defaults = vars(self.parse_args([]))
+        parsed = vars(self.parse_args(words, Args(**dict.fromkeys(defaults))))  # None marks what wasn't typed
+        typed = {name: parsed[name] for name in defaults if parsed[name] is not None}
+        if typed.get("restart") and self.has_restarted(Path(typed.get("out", defaults["out"])), words):
+            del typed["restart"]
+        given = self.inherited(Args(**defaults | typed), typed) | typed
+        args = Args(**defaults | given)
+        is_demo = not (args.data or given.get("datasets"))
+        suited = preset(args) if is_demo or not args.paper else {}
+        args = Args(**defaults | suited | (paper if args.paper else {}) | given)
+
+        named = [word.split("=")[0] for word in words if word.startswith("-")]
+        theirs = [flag for flag in named if flag in sum(self.spellings.values(), self.plumbing)]
+        left_out = [name for name in paper if name not in given]
+        differing = [f"--{name} {paper[name]}" for name in left_out if vars(args)[name] != paper[name]]
+        if theirs and differing and "paper" not in given:
+            warn(f"{theirs[0]} is the authors' flag, but our defaults differ. --paper would set {', '.join(differing)}")
+        if ignored := [flag for flag in named if flag in self.plumbing]:
+            warn(f"ignoring the reference's plumbing flags {' '.join(ignored)}")
+        for name in ("--data", "--val_data"):
+            if sum(flag in [name, *self.spellings.get(name, [])] for flag in named) > 1:
+                raise UserError(f"{name} is given more than once: name a folder, or a glob in quotes")
+        if is_demo and args.val_data:
+            raise UserError("--val_data needs --data: without it this is the demo")
+        if args.steps == 0:
+            raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
+        if args.export and (args.eval_only or args.generate) or args.restart and (args.resume or not trains(args)):
+            raise UserError("--export and --restart are commands of their own: leave out the other")
+        if args.generate and not os.path.exists(args.generate):
+            raise UserError(f"--generate {args.generate}: no such file")
+        return args, set(typed), set(given)
+
+    def has_restarted(self, out: Path, words: list[str]) -> bool:
+        """Whether this very command and code began the unfinished run in `out`. A requeued job then goes on."""
+        with suppress(OSError, ValueError, KeyError):
+            is_same = json.loads((out / "config.json").read_text())["command"][1:] == words
+            is_unedited = common.source_of(out / self.script.name, out) == common.source_of(self.script)
+            return is_same and is_unedited and not (out / "results.json").exists()
+        return False
+
+    def inherited(self, args: Args, typed: dict[str, Any]) -> dict[str, Any]:
+        """The flags that a command takes from its checkpoint."""
+        source, is_own = find_checkpoint(args)
+        if not source:
+            if not trains(args) and (args.export or not args.model):
+                raise UserError(f"no checkpoint in {args.out}: name a trained run with --out, or a model with --model")
+            with suppress(OSError, ValueError, KeyError, TypeError):  # `--out` alone would mean the demo
+                config = json.loads(Path(args.out, "config.json").read_text())
+                if not {"data", "datasets"} & {*typed} and (config["args"]["data"] or config["args"]["datasets"]):
+                    first = shlex.join(config["command"] + ["--restart"] * args.restart)
+                    advice = f"repeat `{first}`, or give the demo another --out"
+                    raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
+            return {}
+        saved = read_checkpoint(source, self.prog if is_own else None)
+        kinds = ["model", "training", "free"] if is_own or not trains(args) else ["model"]
+        flags = {name: saved["args"].get(name, self.get_default(name)) for name in self.named(*kinds)}
+        if not trains(args) and typed.get("data", flags["data"]) != flags["data"]:  # new data is scored as it is
+            flags |= {name: None for name in ("val_data", "filler", "eval_examples", "eval_tokens") if name in flags}
+            if os.path.isfile(args.data) or not os.path.exists(args.data) and args.data.count(":") != 1:
+                flags["val_data"] = args.data
+        if common.global_batch(Args(**flags | dict(grad_accum=1) | typed)) == saved.get("global_batch"):
+            flags.pop("grad_accum", None)  # more ranks have taken its place
+        return flags
+
+    def named(self, *kinds: str) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind in kinds]
+
+    def reopen(self, path: str | Path, model: str | Path | None, trust_remote_code: bool) -> tuple[Args, Saved]:
+        """A checkpoint and its flags, for a script's load(). `model` is where its base model is now."""
+        saved = read_checkpoint(path, self.prog)
+        stored = {name: value for name, value in saved["args"].items() if self.kinds.get(name) != "once"}
+        args = Args(**vars(self.parse_args(["--dtype=fp32", f"--trust_remote_code={trust_remote_code}"])) | stored)
+        self.warn_of_unknown_flags(saved, path)
+        if self.is_edited(saved):
+            warn(f"the source was edited after it trained {path}: if the method has changed, use the copy there")
+        if model:
+            args.tokenizer = None if stored.get("tokenizer") == args.model else stored.get("tokenizer")
+            args.model = place(str(model))
+        return args, saved
+
+    def is_edited(self, saved: Saved) -> bool:
+        today = common.digest(common.source_of(self.script))
+        return saved["notes"].get("source", today) != today
+
+    def warn_of_unknown_flags(self, saved: Saved, path: Any) -> None:
+        if unknown := [f"--{name} {value}" for name, value in saved["args"].items() if name not in self.kinds]:
+            warn(f"{path} was trained with {listing(unknown)}, which this script doesn't have")
+
+
+def command(argv: Sequence[Any] | None) -> list[str]:
+    return sys.argv[1:] if argv is None else [str(word) for word in argv]
+
+
+def trains(args: Args) -> bool:
+    return not (args.eval_only or args.generate or args.export)
+
+
+def find_checkpoint(args: Args) -> tuple[Path | None, bool]:
+    """The checkpoint that a command starts from, and whether it is the run's own and not --init_from's."""
+    own = None if args.restart else common.best_file(Path(args.out, "last.pt") if trains(args) else args.out)
+    is_requeued = False
+    if args.resume and own and trains(args):
+        with suppress(UserError):  # --resume is the way round a damaged last.pt
+            is_requeued = read_checkpoint(own).get("resumed_from") == os.path.abspath(args.resume)
+    if args.resume and not is_requeued:
+        own = common.best_file(args.resume)
+        if not own or trains(args) and os.path.isdir(args.resume):
+            raise UserError(f"--resume {args.resume}: no such file")
+    if own or not args.init_from:
+        return own, bool(own)
+    return common.best_file(args.init_from) or Path(args.init_from), False

@@ -24,7 +24,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from datetime import timedelta
 from glob import glob
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypedDict, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -138,6 +138,8 @@ def entry_point() -> Iterator[None]:
         sys.stdout.flush()
         if signal.SIGINT in SIGNALS:  # the run has saved, and whoever started it should stop too
             raise KeyboardInterrupt
+        if signal.SIGTERM in SIGNALS:
+            raise SystemExit(128 + signal.SIGTERM)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
@@ -372,15 +374,6 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def pad(rows: Sequence[Any], value: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows padded on the right, and their mask. It comes from the lengths, since pad may be a real token."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
-    padded = np.full(mask.shape, value, np.int64)
-    padded[mask] = np.concatenate(rows)
-    return padded, mask
-
-
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
@@ -409,7 +402,25 @@ def hooked(module: nn.Module, before: Callable | None = None, after: Callable | 
 EXPORT_FLAGS = "run.json"
 EXPORT_TENSORS = "trained.safetensors"
 PLACES = ["model", "model_cfg", "config", "tokenizer", "data", "val_data", "filler", "init_from"]  # may be paths
-SHARED_FILES = ["common.py", "options.py", "run_folder.py", "stock_models.py", "readers.py"]
+STATE_FILE = "run_state.json"
+
+
+class State(TypedDict, total=False):
+    """What a folder is, and how far its run has come. It is empty for a folder that we have never written to."""
+
+    phase: str  # "scored" if it is no run's; else "training", then "ended", and "extended" while it trains further
+    command: list[str]  # that began the run
+    is_demo: bool
+    source: str  # a fingerprint of the code that trains it
+    wrote: dict[str, str]  # fingerprints of files that the run replaces, as long as nobody has touched them
+
+
+def read_state(folder: Path) -> State:
+    if not (folder / STATE_FILE).exists():
+        return upgrade_state(folder)
+    with blame(f"{folder / STATE_FILE} is damaged or is not ours (move it, or change --out)"):
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        return {"phase": state["phase"], **state}
 
 
 @contextmanager
@@ -487,7 +498,7 @@ def read_export(path: Path) -> Saved:
 
 
 def upgrade(saved: Saved, path: Path) -> Saved:
-    """What any release saved, in today's form. Nothing else knows that there were releases."""
+    """What any release saved, in today's form. Only this and the next two know that there were releases."""
     if saved.get("version") == VERSION:
         return saved
     if "version" not in saved:
@@ -500,6 +511,19 @@ def upgrade(saved: Saved, path: Path) -> Saved:
         with suppress(Exception):
             saved["data"] = torch.load(last, map_location="cpu", weights_only=True, mmap=True)["data"]
     return saved
+
+
+def upgrade_state(folder: Path) -> State:
+    """Releases up to 0.3.0 recorded none."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        is_demo = not (config["args"]["data"] or config["args"].get("datasets"))
+        phase = "ended" if (folder / "results.json").exists() else "training"
+        return State(phase=phase, command=config.get("command", []), is_demo=is_demo)
+    with suppress(OSError), open(folder / "evaluations.jsonl", "rb") as file:
+        if file.readline().startswith(b'{"command"'):
+            return State(phase="scored")
+    return State()
 
 
 def upgrade_from_0_1(saved: Saved) -> Saved:
@@ -596,11 +620,6 @@ def digest(*parts: Any) -> str:
     for part in parts:
         sha.update(part.data if isinstance(part, np.ndarray) else json.dumps(part).encode())
     return sha.hexdigest()[:16]
-
-
-def source_of(script: str | Path, folder: Path = Path(__file__).parent) -> dict[str, str]:
-    files = [Path(script), *(folder / name for name in SHARED_FILES)]
-    return {file.name: file.read_text(encoding="utf-8") for file in files}
 
 
 def is_gone(value: Any) -> bool:

@@ -21,7 +21,6 @@ import json
 import math
 import os
 import re
-import runpy
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -300,8 +299,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     run.start(optimizer, scaler, shares=shares)
     if OPTIMIZERS[args.optim]:
         repage(optimizer)
-    args.recompute = stock_models.should_recompute(model.lm, largest_pass(data["train"], args, device), args)
-    if args.recompute:
+    if stock_models.should_recompute(model.lm, largest_pass(data["train"], args, device), args):
         model.lm.activation_checkpointing_enable()
     sort_on_cpu(model)
     stock_models.use_cpu_tricks(model, args)
@@ -371,6 +369,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     run.restore_best()
     results = run.report(final_results(model, template, data))
     export(model, template, run)
+    run.end()
     return results
 
 
@@ -577,6 +576,7 @@ KNOWN_ROLES = ["system", "user", "assistant", "tool", "ipython", "corpus"]  # th
 LEARN_MARKS = "weight train training loss loss_mask step_loss_mask kto_tag".split()  # 0 or false: not to be learned
 PROMPTS = ("instruction", "prompt", "question", "input")
 ANSWERS = ("output", "response", "completion", "answer")
+MEDIA = "(input_)?(image|video|audio)(s|_url)?"
 COLUMNS = [*PROMPTS, *ANSWERS, "messages", "conversations", "text"]
 DEMO_SKILLS = [
     lambda a, b: (f"Shout: {a}", f"{a.upper()}!"),
@@ -621,13 +621,25 @@ def is_to_learn(row: Row) -> bool:
     return all(str(row.get(name)).lower() not in ("0", "0.0", "false") for name in LEARN_MARKS)
 
 
+def refuse_media(row: Row) -> None:
+    """The text that asks about a picture would teach the model to answer without looking."""
+    named = [name for name, value in row.items() if value not in ("", [], "[]")] + [str(dict(row).get("type"))]
+    if media := [name for name in named if re.fullmatch(MEDIA, name)]:
+        advice = "leave out such records or, if their text stands alone, remove that field"
+        raise UserError(f"{row.where} has {media[0]!r}, and only text is trained on: {advice}")
+
+
 def read_message(message: Row) -> Message:
     """One turn of OpenAI's or ShareGPT's shape."""
     role = message.text("role", "from").strip().lower()
     calls = message.get("tool_calls") or None
     content = message.get("content")
     if isinstance(content, list):
-        message["content"] = "".join(Row(part, message.where).text("text") for part in content)
+        parts = [Row(part, message.where) for part in content]
+        for part in parts:
+            refuse_media(part)
+        message["content"] = "".join(part.text("text") for part in parts)
+    refuse_media(message)
     if calls:
         message.setdefault("content", "")
     text = message.text("content", "value")
@@ -640,7 +652,7 @@ def read_message(message: Row) -> Message:
 
 
 def read_list(row: Row, name: str) -> list[Message]:
-    with common.blame(f"{row.where}: {name!r} should be a list of turns"):
+    with common.blame(f"{row.where}: {name!r} should be a list of turns, in JSON"):
         items = json.loads(row[name]) if isinstance(row[name], str) else row[name]  # as in a CSV cell
         items = [Row(item, row.where) for item in items]
     messages = []
@@ -653,9 +665,20 @@ def read_list(row: Row, name: str) -> list[Message]:
     return messages
 
 
+def holds_turns(value: Any) -> bool:
+    """A list, or one of turns that was written into a table's cell."""
+    if not isinstance(value, str):
+        return isinstance(value, list)
+    if not re.match(r"\s*\[\s*\{", value):
+        return False
+    text = value.replace("'", '"')  # pandas writes Python's quotes, which `read_list` refuses
+    has_role = re.search(r'"(role|from)": ?"(system|user|human|assistant|gpt)"', text)
+    return bool(has_role and re.search(r'"(content|value)":', text))
+
+
 def read_field(row: Row, name: str, role: str) -> list[Message]:
     """A field that may hold a text, a turn or a list of turns."""
-    if isinstance(row[name], list):
+    if holds_turns(row[name]):
         return read_list(row, name)
     if isinstance(row[name], dict):
         return [read_message(Row(row[name], row.where))]
@@ -677,17 +700,19 @@ def read_instruction(row: Row) -> list[Message]:
 
 def read_chat(row: Row, answered: bool = True) -> Chat:
     """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer."""
+    refuse_media(row)
     if joined(row, "corpus"):
         return Chat([Message("corpus", row.text("corpus"))])
     system = joined(row, "system", "system_prompt")
     conversation = next((name for name in ("messages", "conversations", "conversation") if name in row), None)
-    if isinstance(row.get("chosen"), str) and not (conversation or row.keys() & {*PROMPTS}):
+    is_transcript = isinstance(row.get("chosen"), str) and not holds_turns(row["chosen"])
+    if is_transcript and not (conversation or row.keys() & {*PROMPTS}):
         advice = "put the question in 'prompt' and only the answer in 'chosen', or make it a list of turns"
         raise UserError(f"{row.where}: 'chosen' is a whole transcript in one text, with no prompt: {advice}")
     if conversation:
         system = system or joined(row, "instruction")
         messages = read_list(row, conversation)
-    elif any(isinstance(row.get(name), list) for name in ("prompt", "completion", "chosen")):
+    elif any(holds_turns(row.get(name)) for name in ("prompt", "completion", "chosen")):
         messages = read_field(row, "prompt", "user") if "prompt" in row or "chosen" not in row else []
         if "completion" in row or answered and "chosen" not in row:
             messages = as_context(messages) + read_field(row, "completion", "assistant")
@@ -741,6 +766,10 @@ def reason_to_drop(chat: Chat) -> str | None:
     if not any(map(says_something, learned)):
         return "with no answer, or a blank one"
     return None
+
+
+def is_learned(message: Message) -> bool:
+    return message.role == "assistant" and message.learn and says_something(message)
 
 
 def says_something(message: Message) -> bool:
@@ -809,6 +838,8 @@ class Template:
 
     If it writes a1 otherwise once a later turn follows, as when it drops old reasoning, the two are separate examples.
     """
+
+    BLOCK = 8  # answers: see `write_in_blocks`
 
     def __init__(self, tokenizer: Any, source: str, today: str) -> None:
         """`source` is the template's Jinja text. Some print the date, which must not change while a run lasts."""
@@ -938,19 +969,46 @@ class Template:
         if chat.messages[0].role == "corpus":
             text = self.escape(chat.messages[0].text)
             return [f"{self.tokenizer.bos_token or ''}{OPEN}{text}{self.tokenizer.eos_token}{CLOSE}"]
+        turns = [i for i, message in enumerate(chat.messages) if i and is_learned(message)]
+        texts = []
+        if len(turns) > self.BLOCK:
+            with suppress(Exception):  # a template may raise anything at a part of a chat
+                texts = self.write_in_blocks(chat, turns, most)
+        texts = texts or self.write_turns(chat, turns, most)
+        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
+
+    def write_turns(self, chat: Chat, turns: Sequence[int], most: float = math.inf) -> list[str]:
         texts: list[str] = []
         written = ""  # the last text, without its marks
-        for i, message in enumerate(chat.messages):
-            if i and message.role == "assistant" and message.learn and says_something(message):
-                prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
-                if not texts or not prompt.startswith(written):
-                    texts.append("")
-                    written = ""
-                texts[-1] += prompt[len(written) :] + OPEN + answer + CLOSE
-                written = prompt + answer
-                if len(written) > most:
-                    break
-        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
+        for i in turns:
+            prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
+            if not texts or not prompt.startswith(written):
+                texts.append("")
+                written = ""
+            texts[-1] += prompt[len(written) :] + OPEN + answer + CLOSE
+            written = prompt + answer
+            if len(written) > most:
+                break
+        return texts
+
+    def write_in_blocks(self, chat: Chat, turns: list[int], most: float) -> list[str]:
+        """`write_turns` renders all that came before each turn. Here a block has only the answer before it.
+
+        Gives nothing unless the blocks add up to the template's own rendering of the whole.
+        """
+        first, *blocks = common.chunks(turns, self.BLOCK)
+        (text,) = self.write_turns(chat, first)
+        opening = chat.messages[: turns[0]]
+        last = first[-1]
+        for block in blocks:
+            if len(text) > most:
+                break
+            part = chat._replace(messages=opening + chat.messages[last : block[-1] + 1])
+            (more,) = self.write_turns(part, [len(opening) + i - last for i in [last, *block]])
+            text += more.split(CLOSE, 1)[1]
+            last = block[-1]
+        whole = "".join(self.exchange(chat._replace(messages=chat.messages[: last + 1])))
+        return [text] if re.sub(f"[{OPEN}{CLOSE}]", "", text) == whole else []
 
     def encode(self, texts: list[str]) -> list[Example]:
         """What follows the last answer is left out. No special token is added, so there is never a second BOS."""
@@ -998,16 +1056,37 @@ def build_template(args: Args, extra: dict[str, Any]) -> Template:
 # ---- From files to examples
 
 
+def prefix_keys(messages: list[Message]) -> list[str]:
+    """For each answer, or for a chat with none, `common.digest` of the list of the texts before it, in one pass."""
+    sha = hashlib.sha256(b"[")
+
+    def key() -> str:
+        closed = sha.copy()
+        closed.update(b"]")
+        return closed.hexdigest()[:16]
+
+    keys = []
+    for i, message in enumerate(messages):
+        if message.role == "assistant":
+            keys.append(key())
+        sha.update(b", " if i else b"")
+        sha.update(json.dumps(message.text).encode())
+    return keys or [key()]
+
+
 def input_keys(sources: dict[str, Any]) -> dict[str, list[str]]:
     """A chat is known by the shortest whole input, in any split, that it starts with, so its prefixes stay with it."""
     prefixes: dict[str, list[list[str]]] = {split: [] for split in sources}
     for split, source in sources.items():
         for row in common.progress(readers.read_rows(source, COLUMNS), "reading"):
-            messages = read_chat(row).messages
-            ends = [i for i, message in enumerate(messages) if message.role == "assistant"] or [len(messages)]
-            prefixes[split].append([common.digest([message.text for message in messages[:end]]) for end in ends])
+            prefixes[split].append(prefix_keys(read_chat(row).messages))
     whole = {keys[-1] for chats in prefixes.values() for keys in chats}
     return {split: [next(key for key in keys if key in whole) for keys in chats] for split, chats in prefixes.items()}
+
+
+def clipped(chat: Chat, limit: int, keep_end: bool = False) -> Chat:
+    short = functools.partial(readers.clip, tokens=limit, keep_end=keep_end)
+    return chat._replace(messages=[m._replace(text=short(m.text), reasoning=short(m.reasoning)) for m in chat.messages])
 
 
 def record_examples(row: Row, template: Template, limit: int, counts: Counter[str]) -> Iterator[Example]:
@@ -1016,8 +1095,7 @@ def record_examples(row: Row, template: Template, limit: int, counts: Counter[st
     if reason := reason_to_drop(chat):
         counts[f"dropped {reason}"] += 1
         return
-    short = functools.partial(readers.clip, tokens=limit)
-    messages = [m._replace(text=short(m.text), reasoning=short(m.reasoning)) for m in chat.messages]
+    messages = clipped(chat, limit).messages
     readers.warn_of_special_text(template.tokenizer, [message.text for message in messages])
     with common.blame(f"{row.where}: the chat template refuses this record"):
         texts = template.write(chat._replace(messages=messages), most=64 * limit)
@@ -1388,7 +1466,7 @@ def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[
     by_length = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     done: list[tuple[int, str]] = []
     for rows in common.progress(common.share(common.chunks(by_length, size)), "generating"):
-        backwards = common.pad([prompts[i][::-1] for i in rows], stops[0])
+        backwards = readers.pad([prompts[i][::-1] for i in rows], stops[0])
         tokens, mask = (common.to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
@@ -1426,7 +1504,7 @@ def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float
         raise UserError(f"--max_new_tokens {args.max_new_tokens} leaves the model no positions for a prompt: lower it")
     asked = [i for i, chat in enumerate(chats) if any(map(says_something, chat.messages))]
     with common.blame(f"the chat template refuses a record of {args.generate}"):
-        prompts = template.prompts([chats[i] for i in asked])
+        prompts = template.prompts([clipped(chats[i], room, keep_end=True) for i in asked])
     cut = sum(len(prompt) > room for prompt in prompts)
     say(f"{args.generate}: kept {len(prompts):,}, truncated {cut:,} at the start")
     answers = dict(zip(asked, generate(model, template, [prompt[-room:] for prompt in prompts]), strict=True))
@@ -1448,7 +1526,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers import {config}, {model}
 
 
@@ -1465,6 +1542,7 @@ class AdapterExpertsForCausalLM({model}):
         super().__init__(config)
         attach_experts(self, Args(**config.adapter_experts))
 '''
+INPUTS = "A chat, as this tokenizer's `apply_chat_template` writes it."
 USAGE = """
 import moe_sft  # of nano-methods
 
@@ -1477,7 +1555,7 @@ model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code={remote}, us
 tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code={remote})
 chat = [dict(role="user", content="Hello")]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=50)[0]))
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens={most})[0]))
 """
 
 
@@ -1509,47 +1587,84 @@ def load(
     `model` is where the base model is now, if it has moved.
     """
     args, saved = build_parser().reopen(path, model, trust_remote_code)
-    template = build_template(args, saved["extra"])
-    moe = build_model(args, build_config(args), torch.device(device), dequantise=merge)
-    common.restore(moe, template.tokenizer, saved)
+    moe, template = rebuild(args, saved, torch.device(device), dequantise=merge)
     return for_users(moe, template, merge)
+
+
+def rebuild(args: Args, saved: common.Saved, device: torch.device, dequantise: bool = False) -> tuple[MoE, Template]:
+    template = build_template(args, saved["extra"])
+    model = build_model(args, build_config(args), device, dequantise)
+    common.restore(model, template.tokenizer, saved)
+    return model, template
 
 
 def export(model: MoE, template: Template, run: run_folder.Run) -> dict[str, float]:
     """--export writes the whole model, which transformers loads by itself. A run's own has only what was trained."""
     args = model.args
-    tensors = run.checkpoint()["model"]
-    lm, tokenizer = for_users(model, template, merge=bool(args.export))
-    inputs = "A chat, as this tokenizer's `apply_chat_template` writes it."
-    has_own_code = args.num_experts > 0 and args.expert == "adapter"
-    if common.rank() > 0:
-        return {}
-    with run_folder.exporting(run) as folder:
-        tokenizer.save_pretrained(folder)
-        if not args.export:
-            if not args.num_experts:
-                write_adapter(lm, args, folder)
-            stock_models.suit_transformers_4(folder)
-            run_folder.write_card(run, folder, "Trained weights for a language model", inputs, USAGE)
-            run_folder.write_run_json(run, folder, tensors, {})
-            return {}
-        changed: dict[str, Any] = dict(model="./", bits=0)
-        if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
-            inputs += f" It runs in {write_granite(lm, args, folder)}."
-            changed |= dict(expert="adapter", num_experts=0, experts_from=None)
-        else:
-            is_stock_layout = not args.num_experts and not is_multimodal(args)
-            lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
-        stock_models.suit_transformers_4(folder)
-        experts = {}  # our names for them
-        if has_own_code:
-            write_modeling_file(lm, run, folder)
-            experts = {name[name.index("experts.") :]: name for name in tensors if ".experts." in name}
-        hub = dict(library_name="transformers", pipeline_tag="text-generation")
-        usage = STOCK_USAGE.format(remote=has_own_code)
-        run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
-        run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts)
+    device = model.lm.device
+    probes = run_folder.probes(model.lm)
+
+    def own_losses(model: MoE = model) -> list[float]:
+        batches = [collate([Example(tokens, tokens >= 0)], device) for tokens in probes]
+        with nullcontext() if args.export else common.autocast(args, device):
+            return [float(model(batch).prediction) / len(batch.targets) for batch in batches]
+
+    def reloaded_losses(folder: Path) -> list[float]:
+        """As `load` does it, but in the run's dtype, so that it fits where the run did."""
+        flags, saved = run.parser.reopen(folder, None, args.trust_remote_code)
+        flags.dtype = args.dtype
+        flags.hub_cache = args.hub_cache
+        return own_losses(rebuild(flags, saved, device)[0])
+
+    def stock_losses(folder: Path) -> list[float]:
+        settings = dict(dtype=torch.float32, trust_remote_code=has_own_code(args) or args.trust_remote_code)
+        lm = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **settings)
+        return [float(F.cross_entropy(lm(row[None, :-1]).logits[0], row[1:])) for row in torch.tensor(probes)]
+
+    if args.export:
+        run_folder.export(run, functools.partial(write_whole, template, run), own_losses, stock_losses, args.dtype)
+    else:
+        run_folder.export(run, functools.partial(write_trained, template, run), own_losses, reloaded_losses)
     return {}
+
+
+def has_own_code(args: Args) -> bool:
+    return args.num_experts > 0 and args.expert == "adapter"
+
+
+def write_trained(template: Template, run: run_folder.Run, folder: Path) -> None:
+    lm, tokenizer = for_users(run.model, template, merge=False)
+    tokenizer.save_pretrained(folder)
+    if not run.args.num_experts:
+        write_adapter(lm, run.args, folder)
+    stock_models.suit_transformers_4(folder)
+    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, USAGE)
+    run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
+
+
+def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
+    args = run.args
+    trained = list(run.checkpoint()["model"])
+    lm, tokenizer = for_users(run.model, template, merge=True)
+    lm.generation_config.max_new_tokens = None  # servers would take it as a cap on every request
+    tokenizer.save_pretrained(folder)
+    inputs = INPUTS
+    changed: dict[str, Any] = dict(model="./", bits=0)
+    if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
+        inputs += f" It runs in {write_granite(lm, args, folder)}."
+        changed |= dict(expert="adapter", num_experts=0, experts_from=None)
+    else:
+        is_stock_layout = not args.num_experts and not is_multimodal(args)
+        lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
+    stock_models.suit_transformers_4(folder)
+    experts = {}  # our names for them
+    if has_own_code(args):
+        write_modeling_file(lm, run, folder)
+        experts = {name[name.index("experts.") :]: name for name in trained if ".experts." in name}
+    hub = dict(library_name="transformers", pipeline_tag="text-generation")
+    usage = STOCK_USAGE.format(remote=has_own_code(args), most=args.max_new_tokens)
+    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
+    run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts)
 
 
 def write_adapter(lm: Any, args: Args, folder: Path) -> None:
@@ -1566,7 +1681,6 @@ def write_adapter(lm: Any, args: Args, folder: Path) -> None:
             config["target_modules"] = sorted(layers)
 
 
-@torch.no_grad()
 def write_modeling_file(lm: Any, run: run_folder.Run, folder: Path) -> None:
     """It gets a copy of `Experts`, so a changed router is exported with its change."""
     if not type(lm).__module__.startswith("transformers."):
@@ -1583,14 +1697,6 @@ def write_modeling_file(lm: Any, run: run_folder.Run, folder: Path) -> None:
         config |= dict(model_type="adapter_experts", architectures=["AdapterExpertsForCausalLM"])
         classes = dict(AutoConfig="AdapterExpertsConfig", AutoModelForCausalLM="AdapterExpertsForCausalLM")
         config["auto_map"] = {auto: f"{module}.{name}" for auto, name in classes.items()}
-
-    trained = lm.experts[0].float()
-    x, h = torch.randn(2, 8, lm.config.hidden_size)
-    advice = "it has only the names in MODELING, and the flags of the section model"
-    with common.blame(f"the export's copy of Experts doesn't work ({advice})"):
-        copy = runpy.run_path(str(folder / MODELING_FILE))["Experts"](x.shape[1], Args(**flags)).eval()
-        copy.load_state_dict(trained.state_dict())
-        torch.testing.assert_close(copy(x, h), trained(x, h))
 
 
 def write_granite(lm: Any, args: Args, folder: Path) -> str:

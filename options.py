@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import json
+import ast
+import functools
 import os
 import re
 import shlex
@@ -46,6 +47,18 @@ def place(text: str) -> str | None:
     return None if text in ("None", "True") else text  # and True for the latest checkpoint, which is our default
 
 
+def not_empty(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An unset shell variable leaves an empty word, which must not pass for a flag that was left out."""
+
+    @functools.wraps(convert, updated=())
+    def checked(text: str) -> Any:
+        if not text.strip():
+            raise argparse.ArgumentTypeError("its value is empty: give one, or leave the flag out")
+        return convert(text)
+
+    return checked
+
+
 COUNT = number(int, 1)
 WHOLE = number(int, 0)
 REAL = number(float, 0)
@@ -58,6 +71,7 @@ BASE = ["model", "model_cfg", "config", "size", "tokenizer", "vocab_size"]  # fl
 
 # ---- The parser
 
+PRESETS = "the demo, --paper and the presets at the script's end have other defaults"
 KINDS = dict(
     model="the model: these never change, and --init_from inherits them",
     training="training and data: these can't change when a run goes on",
@@ -71,25 +85,35 @@ class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFo
 
 
 class Parser(argparse.ArgumentParser):
-    """Has the flags of every run. A script adds its own with `flag = parser.section(kind)`, for a kind in KINDS."""
+    """Has the flags of every run. A script adds its own with `flag = parser.section(kind)`, for a kind in KINDS.
+
+    A script's `parse_args` calls `resolve`, which says where each value comes from.
+    """
 
     def __init__(self, script: str, doc: str | None, spellings: str, plumbing: str) -> None:
         """`spellings` has our flags, each with the authors' names for it. `plumbing` are their flags that we ignore."""
-        super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, None, [], Help, allow_abbrev=False)
+        super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", formatter_class=Help, allow_abbrev=False)
+        self.description = doc
+        self.epilog = f"For many flags, {PRESETS}. A run's config.json has the values that it took."
+        self.rewrite: Callable[[str], str] = str  # a script may spell out the authors' short words
         self.spellings = {ours: theirs for ours, *theirs in map(str.split, spellings.split(";"))}
         self.plumbing = plumbing.split()
         self.script = Path(script)
         self.groups = {kind: self.add_argument_group(title) for kind, title in KINDS.items()}
-        self.kinds: dict[str, str] = {}
+        self.kinds: dict[str, str] = {}  # of each flag, by its name in `args`
         for name in self.plumbing:
             self.add_argument(name, dest=name, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        self.add_shared_flags()
+
+    def add_shared_flags(self) -> None:
+        """Scripts give --lr, and some others, their own defaults with `set_defaults`."""
         # fmt: off
         flag = self.section("model")
         flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
         flag("--model", type=place, help="Hub id or folder")
         flag = self.section("training")
         flag("--init_from", type=place, help="start from another run's weights")
-        flag("--lr", type=REAL, help="peak learning rate")
+        flag("--lr", type=REAL, help=f"peak learning rate; {PRESETS}")
         flag("--schedule", choices=SCHEDULES, default="linear", help="after warm-up")
         flag("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
         flag("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
@@ -101,7 +125,7 @@ class Parser(argparse.ArgumentParser):
         flag = self.section("free")
         flag("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
         flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-        flag("--steps", type=number(int, -1), default=-1, help="optimizer updates")
+        flag("--steps", type=number(int, -1), default=-1, help=f"optimizer updates; {PRESETS}")
         flag("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
         flag("--eval_batch_size", type=COUNT, help="left out, --batch_size")
         flag("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
@@ -127,6 +151,8 @@ class Parser(argparse.ArgumentParser):
     def section(self, kind: str) -> Callable[..., None]:
         def flag(name: str, *aliases: str, **settings: Any) -> None:
             theirs = self.spellings.get(name, [])
+            if settings.get("default") != "":
+                settings["type"] = not_empty(settings.get("type", str))
             added = self.groups[kind].add_argument(name, *aliases, *theirs, **settings)
             self.kinds[added.dest] = kind
 
@@ -146,74 +172,80 @@ class Parser(argparse.ArgumentParser):
             message += "; if a glob made these, put it in quotes"
         raise UserError(f"{message} (see --help)")
 
+    def words(self, argv: Sequence[Any] | None) -> list[str]:
+        return [self.rewrite(str(word)) for word in (sys.argv[1:] if argv is None else argv)]
+
+    def typed(self, argv: Sequence[Any] | None) -> dict[str, Any]:
+        """The flags that stand on the command line."""
+        nothing = Args(**dict.fromkeys(self.kinds))  # argparse gives no default to a name that is there already
+        parsed = vars(self.parse_args(self.words(argv), nothing))
+        return {name: parsed[name] for name in self.kinds if parsed[name] is not None}
+
     def resolve(self, argv: Any, preset: Callable[[Args], dict], paper: dict) -> tuple[Args, set[str], set[str]]:
         """The flags, the names of those that were typed, and of those that were typed or come from a checkpoint.
 
         A typed flag beats the checkpoint's, then `paper`'s under --paper, then the `preset`'s, then the default.
         """
-        words = command(argv)
+        words = self.words(argv)
         defaults = vars(self.parse_args([]))
-        parsed = vars(self.parse_args(words, Args(**dict.fromkeys(defaults))))  # None marks what wasn't typed
-        typed = {name: parsed[name] for name in defaults if parsed[name] is not None}
-        if typed.get("restart") and self.has_restarted(Path(typed.get("out", defaults["out"])), words):
+        typed = self.typed(argv)
+        check_command(Args(**defaults | typed))
+        if typed.get("restart") and self.is_requeued(Path(typed.get("out", defaults["out"])), words):
             del typed["restart"]
         given = self.inherited(Args(**defaults | typed), typed) | typed
-        args = Args(**defaults | given)
-        is_demo = not (args.data or given.get("datasets"))
-        suited = preset(args) if is_demo or not args.paper else {}
-        args = Args(**defaults | suited | (paper if args.paper else {}) | given)
 
-        named = [word.split("=")[0] for word in words if word.startswith("-")]
-        theirs = [flag for flag in named if flag in sum(self.spellings.values(), self.plumbing)]
-        left_out = [name for name in paper if name not in given]
-        differing = [f"--{name} {paper[name]}" for name in left_out if vars(args)[name] != paper[name]]
-        if theirs and differing and "paper" not in given:
-            warn(f"{theirs[0]} is the authors' flag, but our defaults differ. --paper would set {', '.join(differing)}")
-        if ignored := [flag for flag in named if flag in self.plumbing]:
-            warn(f"ignoring the reference's plumbing flags {' '.join(ignored)}")
-        for name in ("--data", "--val_data"):
-            if sum(flag in [name, *self.spellings.get(name, [])] for flag in named) > 1:
-                raise UserError(f"{name} is given more than once: name a folder, or a glob in quotes")
-        if is_demo and args.val_data:
+        so_far = Args(**defaults | given)  # enough to choose a preset by
+        from_preset = preset(so_far) if is_demo(so_far) or not so_far.paper else {}
+        from_paper = paper if so_far.paper else {}
+        args = Args(**defaults | from_preset | from_paper | given)
+
+        if is_demo(args) and args.val_data:
             raise UserError("--val_data needs --data: without it this is the demo")
-        if args.steps == 0:
-            raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
-        if args.export and (args.eval_only or args.generate) or args.restart and (args.resume or not trains(args)):
-            raise UserError("--export and --restart are commands of their own: leave out the other")
-        if args.generate and not os.path.exists(args.generate):
-            raise UserError(f"--generate {args.generate}: no such file")
+        differing = {name: value for name, value in paper.items() if name not in given and vars(args)[name] != value}
+        self.check_spellings(words, {} if "paper" in given else differing)
         return args, set(typed), set(given)
 
-    def has_restarted(self, out: Path, words: list[str]) -> bool:
-        """Whether this very command and code began the unfinished run in `out`. A requeued job then goes on."""
-        with suppress(OSError, ValueError, KeyError):
-            is_same = json.loads((out / "config.json").read_text())["command"][1:] == words
-            is_unedited = common.source_of(out / self.script.name, out) == common.source_of(self.script)
-            return is_same and is_unedited and not (out / "results.json").exists()
-        return False
+    def check_spellings(self, words: list[str], differing: dict[str, Any]) -> None:
+        """`differing` has the authors' defaults, where this command takes others."""
+        flags = [word.split("=")[0] for word in words if word.startswith("-")]
+        theirs = [flag for flag in flags if flag in sum(self.spellings.values(), self.plumbing)]
+        if theirs and differing:
+            changes = ", ".join(f"--{name} {value}" for name, value in differing.items())
+            warn(f"{theirs[0]} is the authors' flag, but our defaults differ. --paper would set {changes}")
+        if ignored := [flag for flag in flags if flag in self.plumbing]:
+            warn(f"ignoring the reference's plumbing flags {' '.join(ignored)}")
+        for name in ("--data", "--val_data"):
+            spellings = [name, *self.spellings.get(name, [])]
+            if sum(flag in spellings for flag in flags) > 1:
+                raise UserError(f"{name} is given more than once: name a folder, or a glob in quotes")
+
+    def is_requeued(self, out: Path, words: list[str]) -> bool:
+        """Whether this very command and code began the run in `out`, and it hasn't ended."""
+        state = common.read_state(out)
+        if state.get("phase") != "training":
+            return False
+        today = code_digest(self.script)
+        return self.words(state["command"][1:]) == words and state.get("source", today) == today
 
     def inherited(self, args: Args, typed: dict[str, Any]) -> dict[str, Any]:
-        """The flags that a command takes from its checkpoint."""
+        """The flags that a command takes from its checkpoint. `args` has only what was typed, and the defaults."""
         source, is_own = find_checkpoint(args)
-        if not source:
-            if not trains(args) and (args.export or not args.model):
-                raise UserError(f"no checkpoint in {args.out}: name a trained run with --out, or a model with --model")
-            with suppress(OSError, ValueError, KeyError, TypeError):  # `--out` alone would mean the demo
-                config = json.loads(Path(args.out, "config.json").read_text())
-                if not {"data", "datasets"} & {*typed} and (config["args"]["data"] or config["args"]["datasets"]):
-                    first = shlex.join(config["command"] + ["--restart"] * args.restart)
-                    advice = f"repeat `{first}`, or give the demo another --out"
-                    raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
-            return {}
-        saved = read_checkpoint(source, self.prog if is_own else None)
-        kinds = ["model", "training", "free"] if is_own or not trains(args) else ["model"]
-        flags = {name: saved["args"].get(name, self.get_default(name)) for name in self.named(*kinds)}
-        if not trains(args) and typed.get("data", flags["data"]) != flags["data"]:  # new data is scored as it is
-            flags |= {name: None for name in ("val_data", "filler", "eval_examples", "eval_tokens") if name in flags}
-            if os.path.isfile(args.data) or not os.path.exists(args.data) and args.data.count(":") != 1:
+        flags = {}
+        if source:
+            saved = read_checkpoint(source, self.prog if is_own else None)
+            kinds = ["model", "training", "free"] if is_own or not trains(args) else ["model"]
+            flags = {name: saved["args"].get(name, self.get_default(name)) for name in self.named(*kinds)}
+            unaccumulated = Args(**flags | dict(grad_accum=1) | typed)
+            if common.global_batch(unaccumulated) == saved.get("global_batch"):
+                flags.pop("grad_accum", None)  # more ranks have taken its place
+        else:
+            check_new_start(args)
+
+        if not trains(args) and args.data and args.data != flags.get("data"):  # new data is scored as it is, and whole
+            flags |= dict.fromkeys(flags.keys() & {"val_data", "filler", "eval_examples", "eval_tokens"})
+            has_tasks = (flags | typed).get("datasets") and not os.path.isfile(args.data)  # each with its own splits
+            if not has_tasks:
                 flags["val_data"] = args.data
-        if common.global_batch(Args(**flags | dict(grad_accum=1) | typed)) == saved.get("global_batch"):
-            flags.pop("grad_accum", None)  # more ranks have taken its place
         return flags
 
     def named(self, *kinds: str) -> list[str]:
@@ -233,7 +265,7 @@ class Parser(argparse.ArgumentParser):
         return args, saved
 
     def is_edited(self, saved: Saved) -> bool:
-        today = common.digest(common.source_of(self.script))
+        today = code_digest(self.script)
         return saved["notes"].get("source", today) != today
 
     def warn_of_unknown_flags(self, saved: Saved, path: Any) -> None:
@@ -241,25 +273,91 @@ class Parser(argparse.ArgumentParser):
             warn(f"{path} was trained with {listing(unknown)}, which this script doesn't have")
 
 
-def command(argv: Sequence[Any] | None) -> list[str]:
-    return sys.argv[1:] if argv is None else [str(word) for word in argv]
+def check_command(args: Args) -> None:
+    if args.steps == 0:
+        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
+    exports_and_more = args.export and (args.eval_only or args.generate)
+    restarts_and_more = args.restart and (args.resume or not trains(args))
+    if exports_and_more or restarts_and_more:
+        raise UserError("--export and --restart are commands of their own: leave out the other")
+    if args.generate and not os.path.exists(args.generate):
+        raise UserError(f"--generate {args.generate}: no such file")
+
+
+def is_demo(args: Args) -> bool:
+    return not (args.data or vars(args).get("datasets"))
 
 
 def trains(args: Args) -> bool:
     return not (args.eval_only or args.generate or args.export)
 
 
+# ---- The checkpoint that a command starts from
+
+
 def find_checkpoint(args: Args) -> tuple[Path | None, bool]:
-    """The checkpoint that a command starts from, and whether it is the run's own and not --init_from's."""
-    own = None if args.restart else common.best_file(Path(args.out, "last.pt") if trains(args) else args.out)
-    is_requeued = False
-    if args.resume and own and trains(args):
-        with suppress(UserError):  # --resume is the way round a damaged last.pt
-            is_requeued = read_checkpoint(own).get("resumed_from") == os.path.abspath(args.resume)
-    if args.resume and not is_requeued:
+    """Its file, and whether it is the run's own and not --init_from's."""
+    own = None
+    if not args.restart:
+        own = common.best_file(Path(args.out, "last.pt") if trains(args) else args.out)
+    if args.resume and not (own and trains(args) and has_gone_back(own, args.resume)):
         own = common.best_file(args.resume)
-        if not own or trains(args) and os.path.isdir(args.resume):
+        if not own or (trains(args) and os.path.isdir(args.resume)):
             raise UserError(f"--resume {args.resume}: no such file")
-    if own or not args.init_from:
-        return own, bool(own)
-    return common.best_file(args.init_from) or Path(args.init_from), False
+    if own:
+        return own, True
+    if args.init_from:
+        return common.best_file(args.init_from) or Path(args.init_from), False
+    return None, False
+
+
+def has_gone_back(last: Path, snapshot: str) -> bool:
+    """Whether the run has obeyed this --resume before. A requeued job then goes on, and doesn't rewind."""
+    with suppress(UserError):  # --resume is the way round a damaged last.pt
+        return read_checkpoint(last).get("resumed_from") == os.path.abspath(snapshot)
+    return False
+
+
+def check_new_start(args: Args) -> None:
+    """Of a command that has no checkpoint."""
+    if args.export or not (trains(args) or args.model):
+        raise UserError(f"no checkpoint in {args.out}: name a trained run with --out, or a model with --model")
+    state = common.read_state(Path(args.out))
+    if trains(args) and is_demo(args) and not state.get("is_demo", True):  # `--out` alone would mean the demo
+        first = state["command"]
+        if args.restart and "--restart" not in first:
+            first = [*first, "--restart"]
+        advice = f"repeat `{shlex.join(first)}`, or give the demo another --out"
+        raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
+
+
+SHARED_FILES = ["common.py", "options.py", "run_folder.py", "stock_models.py", "readers.py"]
+
+
+def source_of(script: str | Path) -> dict[str, str]:
+    """All of the code that a script needs, by file name."""
+    files = [Path(script), *(Path(__file__).with_name(name) for name in SHARED_FILES)]
+    return {file.name: file.read_text(encoding="utf-8") for file in files}
+
+
+def code_digest(script: str | Path) -> str:
+    """A fingerprint of that code, which comments, docstrings and layout don't change."""
+    return common.digest([syntax_digest(text) for text in source_of(script).values()])
+
+
+@functools.lru_cache(maxsize=16)
+def syntax_digest(text: str) -> str:
+    def plain(node: Any) -> Any:
+        """As ast.dump, whose text differs between Pythons."""
+        if isinstance(node, list):
+            return [plain(item) for item in node if not is_docstring(item)]
+        if isinstance(node, ast.AST):
+            fields = {name: plain(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+            return type(node).__name__, fields
+        return repr(node)
+
+    return common.digest(plain(ast.parse(text)))
+
+
+def is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -12,6 +12,7 @@ Xiao, Xu, Li, Lu and Li, "Decomposed Prompt Tuning via Low-Rank Reparameterizati
 
 from __future__ import annotations
 
+import bisect
 import copy
 import functools
 import itertools
@@ -324,6 +325,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     run.restore_best()
     results = run.report(final_results(model, tokenizer, data))
     export(model, run)
+    run.end()
     return results
 
 
@@ -412,8 +414,8 @@ def fetch(model: PromptT5, sampler: Sampler, step: int, trees: dict[str, LabelTr
 
 
 def collate(sources: Sequence[Any], targets: Sequence[Any], lm: Any) -> Batch:
-    source, mask = common.pad(sources, lm.config.pad_token_id)
-    target, real = common.pad(targets, lm.config.pad_token_id)
+    source, mask = readers.pad(sources, lm.config.pad_token_id)
+    target, real = readers.pad(targets, lm.config.pad_token_id)
     shifted = np.insert(target[:, :-1], 0, lm.config.decoder_start_token_id, axis=1)
     arrays = source, mask, shifted, np.flatnonzero(real), target[real]
     tensors: list[Any] = [common.to_device(array, lm.device) for array in arrays]
@@ -444,8 +446,8 @@ def label_tree(labels: list[list[int]], model: PromptT5) -> LabelTree:
         for length in range(1, len(prefix) + 1):
             sees[P + i, P + number[prefix[:length]]] = True
     inputs = np.array([prefix[-1] for prefix in prefixes])
-    nodes, real = common.pad([[number[prefix] for prefix in path] for path in paths], 0)
-    arrays = inputs, sees.sum(1) - 1, sees, nodes, common.pad(labels, 0)[0], real
+    nodes, real = readers.pad([[number[prefix] for prefix in path] for path in paths], 0)
+    arrays = inputs, sees.sum(1) - 1, sees, nodes, readers.pad(labels, 0)[0], real
     return LabelTree(*(common.to_device(array, model.lm.device) for array in arrays))
 
 
@@ -649,7 +651,7 @@ def find_sources(name: str, args: Args) -> dict[str, Any]:
 
 # ---- A table of your own, as a task
 
-LABEL_COLUMNS = "label labels target class category sentiment answer output".split()
+LABEL_COLUMNS = "label labels target class category sentiment answer output answers".split()
 ID_COLUMN = r"(.*[ _])?id|qid|idx|index"
 DEMO_TOPICS = dict(
     food="pizza soup bread cheese pasta salad cake rice butter chicken sandwich chocolate",
@@ -702,6 +704,17 @@ def text_columns(rows: list[Row], label: str) -> list[str]:
     return others
 
 
+def has_several_answers(row: Row, field: str) -> bool:
+    """As in SQuAD. A list under another name may be several labels, which no prompt here learns."""
+    return isinstance(row[field], dict) or (isinstance(row[field], list) and field == "answers")
+
+
+def table_answers(row: Row, field: str) -> list[str]:
+    """The first is trained on, and all are right."""
+    answers = row.texts(field) if has_several_answers(row, field) else [row.text(field).strip()]
+    return [answer for answer in dict.fromkeys(answers) if answer]
+
+
 def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
     """`about` gets the table's Task, from its columns and the labels that occur."""
     rows = table_rows(next(iter(sources.values())), args)
@@ -709,7 +722,7 @@ def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
     fields = [name.lower() for name in args.text_fields or text_columns(rows, label)] if label else []
     if not fields:
         raise UserError(f"{rows[0].where}: pass --label_field and --text_fields; found: {', '.join(rows[0])}")
-    spellings = Counter(filter(None, (row.text(label).strip() for row in rows)))
+    spellings = Counter(answer for row in rows for answer in table_answers(row, label)[:1])
     spelled = {plain(word): word for word, _ in reversed(spellings.most_common())}  # the commonest spelling wins
     is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value) for value in spelled)
     values = sorted(spelled, key=float if is_numeric else str)
@@ -726,7 +739,7 @@ def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
         if len(args.label_names) != len(values):
             raise UserError(f"--label_names needs a word for each of the labels {listing(values, 20)}")
         say("labels: " + ", ".join(f"{value} is {name}" for value, name in zip(values, args.label_names, strict=True)))
-    elif not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):
+    elif has_several_answers(rows[0], label) or not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):
         say("these are not classes, so the answers are free text")
         return []
     labels = args.label_names or (values if is_numeric else [spelled[value] for value in values])
@@ -763,6 +776,7 @@ class Example(NamedTuple):
     id: Any = None  # the row's own
     source_ids: Any = ()
     target_ids: Any = ()
+    fields: Sequence[str] = ()  # the parts of a table's source, until it is tokenised
 
 
 class Data(NamedTuple):
@@ -781,7 +795,7 @@ def class_targets(task: Task, args: Args) -> list[str]:
     return names(wording(task, args).labels) or [word.lower() for word in task.labels]
 
 
-def source_text(name: str, task: Task, row: Row, args: Args) -> str:
+def source_parts(name: str, task: Task, row: Row, args: Args) -> list[str]:
     own = wording(task, args)
     values = task.prepare(row) if task.prepare else {}
     for field, column in zip(task.fields, args.text_fields or task.fields, strict=True):  # a later table may rename
@@ -796,7 +810,17 @@ def source_text(name: str, task: Task, row: Row, args: Args) -> str:
     for field in own.fields.split() or task.fields:
         shown, ours = field.split("=") if own.fields and "=" in field else (field, field)
         parts.append(f"{shown}: {own.clean(values[ours])}")
-    return " ".join(filter(None, parts))
+    return [part for part in parts if part]
+
+
+def source_text(name: str, task: Task, row: Row, args: Args) -> str:
+    return " ".join(source_parts(name, task, row, args))
+
+
+def make_example(name: str, task: Task, row: Row, args: Args) -> Example:
+    """With no answer yet. A benchmark's source is cut as its published scores had it, and so needs no `fields`."""
+    parts = source_parts(name, task, row, args)
+    return Example(" ".join(parts), "", [], id=row_id(row), fields=() if task.hub else parts)
 
 
 def label_map(task: Task) -> dict[str, str]:
@@ -810,6 +834,8 @@ def gold_answers(task: Task, row: Row, labels: dict[str, str]) -> list[str]:
     if task.hub and "token_f1" in task.metrics:
         return list(dict.fromkeys(row.texts("answers"))) if "answers" in row else []
     field = next((field for field in task.label_fields if field in row and field not in task.fields), None)
+    if field and not task.hub and has_several_answers(row, field):
+        return table_answers(row, field)
     value = row.text(field).strip() if field else ""
     if plain(value) in labels:
         return [labels[plain(value)]]
@@ -848,7 +874,7 @@ def read_examples(name: str, task: Task, split: str, source: Any, args: Args) ->
             raise UserError(f"{row.where}: no value for the label (-1 stands for none); found: {', '.join(row)}")
         target = task.target(row, golds[0]) if task.target else targets.get(golds[0], golds[0])
         group = task.group(row) if task.group else ""
-        examples.append(Example(source_text(name, task, row, args), target, golds, group, row_id(row)))
+        examples.append(make_example(name, task, row, args)._replace(target=target, golds=golds, group=group))
     return examples
 
 
@@ -897,9 +923,20 @@ def with_tokens(title: str, task: Task, examples: list[Example], tokenizer: Any,
         for example, source, target in zip(chunk, sources, targets, strict=True):
             cut += len(source) > S or len(target) > T
             target = target[:-1][: T - 1] + target[-1:] if example.target else []  # the end token stays
-            yield example._replace(source_ids=source[:-tail][: S - tail] + source[-tail:], target_ids=target)
+            if len(source) > S and len(example.fields) > 1:
+                source = cut_longest(example.fields, S - 1, tokenizer) + source[-1:]
+            source = source[:-tail][: S - tail] + source[-tail:]
+            yield example._replace(source_ids=source, target_ids=target, fields=())
     if title:
         say(f"{title}: kept {len(examples):,}, truncated {cut:,} of them")
+
+
+def cut_longest(fields: Sequence[str], room: int, tokenizer: Any) -> list[int]:
+    """Each field keeps as many tokens as the room allows all to, so a question outlasts the passage before it."""
+    texts = [fields[0], *(" " + field for field in fields[1:])]
+    rows = readers.encode(tokenizer, [readers.clip(text, room) for text in texts], add_special_tokens=False)
+    first_too_many = bisect.bisect(range(room + 1), room, key=lambda most: sum(min(len(row), most) for row in rows))
+    return [token for row in rows for token in row[: first_too_many - 1]]
 
 
 def encode_labels(task: Task, tokenizer: Any, args: Args) -> list[list[int]]:
@@ -960,14 +997,19 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
         abouts.append(about)
     if len(abouts) > 1:
         held = [about["hold_out"] for about in abouts if "hold_out" in about]
-        about |= dict(examples=common.digest([about["examples"] for about in abouts]), hold_out=held or None)
+        about = about | dict(
+            examples=common.digest([one["examples"] for one in abouts]),
+            hold_out=held or None,
+            held_keys=[key for one in abouts for key in one.get("held_keys", [])],
+            inputs=functools.reduce(run_folder.with_earlier, [one["inputs"] for one in abouts]),
+        )
     return data, about
 
 
 # ---- Building the model, and a shorter way through T5's layers
 
 
-def build_model(args: Args) -> PromptT5:
+def load_t5(args: Args) -> Any:
     config = stock_models.from_pretrained(transformers.AutoConfig, args.model, args)
     if "t5" not in config.model_type or "gemma" in config.model_type:
         raise UserError(f"--model {args.model} is a {config.model_type}, not a T5: try google-t5/t5-small")
@@ -977,7 +1019,11 @@ def build_model(args: Args) -> PromptT5:
         config.decoder_start_token_id = config.pad_token_id
     lm = stock_models.load_model(transformers.AutoModelForSeq2SeqLM, args, frozen=True, config=config)
     stock_models.keep_head_precise(lm)
-    model = PromptT5(lm, args).eval()
+    return lm
+
+
+def build_model(args: Args) -> PromptT5:
+    model = PromptT5(load_t5(args), args).eval()
     choose_fast_path(model)
     return model
 
@@ -1115,7 +1161,7 @@ def as_numbers(texts: np.ndarray) -> np.ndarray:
 
 def exact_words(text: str) -> list[str]:
     """For a user's own answers, where 3.5 is not 35 and -5 is not 5."""
-    return re.findall(r"-?\d+(?:[.,:/]\d+)*|\w+|[^\w\s.,!?]", unicodedata.normalize("NFC", text).lower())
+    return re.findall(r"-?\d+(?:[.,:/]\d+)*|\w+|[^\w\s.,!?。，！？]", readers.spaced_out(text))
 
 
 def measure(metric: str, task: Task, answers: list[str], examples: list[Example]) -> float:
@@ -1124,7 +1170,7 @@ def measure(metric: str, task: Task, answers: list[str], examples: list[Example]
     golds = np.array([example.golds[0] for example in examples], object)
     right = ours == golds
     pairs = zip(answers, examples, strict=True)
-    split = readers.answer_words if task.hub else exact_words
+    split = readers.squad_words if task.hub else exact_words
     match metric:
         case "accuracy":
             return right.mean()
@@ -1174,7 +1220,7 @@ def report_classes(title: str, task: Task, answers: list[str], examples: list[Ex
 def interpret(task: Task, output: str, example: Example, written: dict[str, str]) -> str:
     """What T5 wrote, as a label's word if `written` has one for it. On WSC: whether it names the candidate."""
     if task.names_referent and example.group:
-        said, asked = (set(readers.answer_words(text, DETERMINERS)) for text in (output, example.group))
+        said, asked = (set(readers.squad_words(text, DETERMINERS)) for text in (output, example.group))
         return str(bool(said) and (said <= asked or asked <= said)).lower()
     return written.get(plain(output), output.strip())
 
@@ -1309,12 +1355,13 @@ def label_rows(
     """A row with no text gets no label."""
     args = model.args
     name, task = only_task(model, name)
-    for column in {*map(str.lower, args.text_fields or task.fields)} & {column for row in rows for column in row}:
+    wanted = {column.lower() for column in args.text_fields or task.fields}
+    for column in wanted & {column for row in rows for column in row}:  # a row that lacks it has no text there
         for row in rows:
             row.setdefault(column, "")
     lines: list[dict[str, Any]] = [dict(label=None) for _ in rows]
     filled = [i for i, row in enumerate(rows) if row and has_text(task, row, args)]
-    examples = [Example(source_text(name, task, rows[i], args), "", [], id=row_id(rows[i])) for i in filled]
+    examples = [make_example(name, task, rows[i], args) for i in filled]
     examples = list(with_tokens(title, task, examples, tokenizer, args))
     answers, _ = answer(model, tokenizer, name, examples, with_probabilities)
     for i, example, found in zip(filled, examples, answers, strict=True):
@@ -1329,8 +1376,13 @@ def classify(model: PromptT5, tokenizer: Any, inputs: Any, task: str | None = No
     items = [inputs] if isinstance(inputs, str | dict) else inputs
     if hasattr(inputs, "columns"):  # a DataFrame
         items = inputs.to_dict("records")
-    rows = [Row(item if isinstance(item, dict) else {column: item}, f"input {i}") for i, item in enumerate(items)]
-    return label_rows(model, tokenizer, name, rows, with_probabilities=True)
+    rows = []
+    for i, item in enumerate(items):
+        fields = item if isinstance(item, dict) else {column: item}
+        rows.append(Row(dict.fromkeys(fields, ""), f"input {i}"))
+        rows[-1].update(Row(fields, f"input {i}"))  # so None and NaN are empty texts
+    lines = label_rows(model, tokenizer, name, rows, with_probabilities=True)
+    return [line | dict(probabilities=line.get("probabilities", {})) for line in lines]
 
 
 def generate_file(model: PromptT5, tokenizer: Any, args: Args) -> dict[str, float]:
@@ -1434,27 +1486,60 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     if args.dec_prompt_tokens and not args.export:
         say("no export/: peft has no decoder prompt. Use --export, or prompt_t5_ddp.load() on the run folder")
         return {}
-    if common.rank() > 0:
-        return {}
+    device = model.lm.device
+    dtype = "fp32" if args.export else args.dtype  # in which the run's T5 computes
+    precision = functools.partial(common.autocast, Args(dtype=dtype), device)
+    probes = run_folder.probes(model.lm)
+    sources = common.to_device(probes[:, :4], device)
+    task = [*find_tasks(args, run.extra).values()][-1]
+    labels = encode_labels(task, run.tokenizer, args) if is_ranked(task, args) else []
+    targets = labels[:2] or [probes[0, 4:].tolist()]
+
+    def own_losses(model: PromptT5 = model) -> list[float]:
+        """Of each target after each source, by the way that the run scores its own."""
+        with precision():
+            if labels:
+                likelihoods = model.label_likelihoods(label_tree(labels, model), model.encode(sources, sources >= 0))
+                return [-float(row[k]) / len(target) for row in likelihoods for k, target in enumerate(targets)]
+            batches = [collate([source], targets, model.lm) for source in probes[:, :4]]
+            return [float(model(batch)) / len(batch.targets) for batch in batches]
+
+    def exported_losses(folder: Path) -> list[float]:
+        if args.dec_prompt_tokens:
+            return own_losses(load(folder, trust_remote_code=args.trust_remote_code, model=args.model)[0])
+        import peft
+
+        prompted = peft.PeftModel.from_pretrained(load_t5(args).to(device), folder).eval()
+        pairs = itertools.product(sources[:, None], [torch.tensor([target], device=device) for target in targets])
+        with precision():
+            return [float(prompted(input_ids=source, labels=target).loss) for source, target in pairs]
+
+    run_folder.export(run, functools.partial(write_export, model, run), own_losses, exported_losses)
+    return {}
+
+
+def write_export(model: PromptT5, run: run_folder.Run, folder: Path) -> None:
+    args = model.args
     base = run_folder.public_name(args.model) if args.export else args.model
     inputs = ["Each input is written out with the names of its fields:", ""]
     for name, task in find_tasks(args, run.extra).items():
         blank = dict.fromkeys(args.text_fields or task.fields, "...")
-        blank |= dict(span2_index="0") if task.names_referent else {}
+        if task.names_referent:
+            blank["span2_index"] = "0"
         source = run_folder.literal(source_text(name, task, Row(blank, name), args))
         labels = [run_folder.literal(label) for label in dict.fromkeys(class_targets(task, args))]
         inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))
-    usage = USAGE.format(base=base, source=source, length=args.max_source_length)
-    usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
-    with run_folder.exporting(run) as folder:
-        if args.dec_prompt_tokens:
-            usage = OUR_USAGE.format(base=base, row=run_folder.literal(blank), name=name)
-        else:
-            write_adapter(model, base, folder)
-        library = None if args.dec_prompt_tokens else "peft"
-        run_folder.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
-        run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
-    return {}
+
+    # The card's code is for the last of the tasks.
+    if args.dec_prompt_tokens:
+        usage = OUR_USAGE.format(base=base, row=run_folder.literal(blank), name=name)
+    else:
+        usage = USAGE.format(base=base, source=source, length=args.max_source_length)
+        usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
+        write_adapter(model, base, folder)
+    library = None if args.dec_prompt_tokens else "peft"
+    run_folder.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
+    run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
 
 
 # ---- Flags
@@ -1533,13 +1618,20 @@ def preset(args: Args) -> dict[str, Any]:
     return {} if args.datasets else TABLE if args.data else DEMO
 
 
+def first_ranks(args: Args) -> int:
+    """A run keeps the rate that it began with, on any number of ranks."""
+    source, is_own = options.find_checkpoint(args)
+    notes = common.read_checkpoint(source)["notes"] if source and is_own else {}
+    return notes.get("ranks", common.world())
+
+
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     args.model = args.model or "google-t5/t5-small"
     if "epochs" in typed and "steps" not in typed:
         args.steps = -1
     if args.scale_lr and "lr" not in given - typed:  # a checkpoint's is scaled already
-        args.lr *= math.sqrt(common.world())
+        args.lr *= math.sqrt(first_ranks(args))
     if not args.enc_prompt_tokens and not args.dec_prompt_tokens:
         raise UserError("--enc_prompt_tokens 0 leaves nothing to train without --dec_prompt_tokens")
     unknown = [name for name in args.datasets or [] if name not in TASKS]
@@ -1547,8 +1639,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError(f"--datasets has no task {unknown[0]}; choose from {', '.join(TASKS)}")
     if args.datasets and (args.text_fields or args.label_field or args.label_names):
         raise UserError("--text_fields, --label_field and --label_names describe your own table: leave out --datasets")
-    if "prompt_text" in typed and (args.prompt_init != "text" or args.init_from or not args.prompt_text.strip()):
-        raise UserError("--prompt_text needs some text, and neither --init_from nor another --prompt_init")
+    if "prompt_text" in typed and (args.prompt_init != "text" or args.init_from):
+        raise UserError("--prompt_text takes neither --init_from nor another --prompt_init")
     if args.val_data and len(args.datasets or []) > 1:
         raise UserError("--val_data serves one task: with several, each has its own validation split")
     return args

@@ -9,6 +9,7 @@ import functools
 import glob
 import gzip
 import hashlib
+import heapq
 import io
 import itertools
 import json
@@ -17,6 +18,7 @@ import math
 import os
 import re
 import string
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -30,12 +32,14 @@ import numpy as np
 import pyarrow.parquet
 
 import common
+import options
 import run_folder
 from common import Args, UserError, blame, digest, listing, say, warn
 
 Sources = dict[str, Any]  # by split: its Files, a split from `datasets`, or a list of records
 MAX_RECORD = 2**27  # characters
 BLOCK = 2**20
+SAMPLE = 4096  # inputs by which a checkpoint knows its training data
 BAD_BYTE = re.compile("[\ud800-\udfff]")  # a surrogate: what a byte that can't be decoded becomes
 PACKED = r"(?:\.(?:gz|bz2|xz|zst|zstd))?$"  # how a compressed file's name may end
 SHARD = r"(shard|part|chunk)[\W_]*\d|\d-of-\d"
@@ -54,14 +58,16 @@ class Files(tuple[Path, ...]):
 def find_splits(args: Args, data: str = "", suffix: str = "") -> Sources:
     """The splits that this command needs, from --data (or `data`) and --val_data. `suffix` picks a folder's files."""
     data = data or args.data
-    needs_no_data = args.eval_only and args.val_data and (common.is_gone(data) or data == args.val_data)
     if args.eval_only and common.is_gone(data) and not args.val_data:
         raise UserError(f"{data}: no such file or folder; name the data to score with --data or --val_data")
-    splits = {} if needs_no_data else list_splits(data, suffix)
-    if args.val_data:
-        other = list_splits(args.val_data, suffix)
-        splits["val"] = next(other[split] for split in ("val", "test", "train") if split in other)
-        splits |= {"test": other["test"]} if needs_no_data and {"val", "test"} <= other.keys() else {}
+    if args.eval_only and args.val_data and (common.is_gone(data) or data == args.val_data):
+        given = list_splits(args.val_data, suffix)  # it is scored as it is, and whole
+        splits = {split: source for split, source in given.items() if split != "train"} or dict(val=given["train"])
+    else:
+        splits = list_splits(data, suffix)
+        if args.val_data:
+            given = list_splits(args.val_data, suffix)
+            splits["val"] = next(given[split] for split in ("val", "test", "train") if split in given)
     if args.eval_only and "val" in splits:
         splits.pop("train", None)
     elif not args.eval_only and "train" not in splits:
@@ -128,7 +134,7 @@ def choose_splits(data: str, found: dict[str, Any], advice: str) -> Sources:
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Through links, and without hidden files and what our runs wrote."""
     above = (*above, folder.resolve())
-    ours = [*run_folder.WRITTEN, "cache", "earlier", "tensorboard"] if run_folder.is_run(folder) else []
+    ours = [*run_folder.WRITTEN, "cache", "earlier", "tensorboard"] if common.read_state(folder) else []
     for path in sorted(folder.glob("[!.]*")):
         if any(map(path.match, ours)) or path.name.startswith("__") or (path / common.EXPORT_FLAGS).is_file():
             continue
@@ -221,11 +227,44 @@ def divide(
         class_of = {key: name for key, name in zip(keys, classes or [""] * len(keys), strict=True) if key in sizes}
         for name in dict.fromkeys(class_of.values()):
             members = [key for key in class_of if class_of[key] == name]
-            held |= hold_out(members, seed, fraction, math.ceil(1000 * len(members) / len(sizes)), sizes)
+            most = math.ceil(1000 * len(members) / len(sizes))  # this class's part of a thousand
+            held |= hold_out(members, seed, fraction, most, sizes)
         if not held:
             raise UserError(f"{len(sizes)} distinct input(s) can't be split for validation: add more, or --val_data")
         about["hold_out"] = digest(sorted(held))
+        about["held_keys"] = [as_number(key) for key in held]
+    trained = len(sizes) - len(held)
+    # The smallest numbers, so that two samples of much the same data have much the same.
+    sample = heapq.nsmallest(SAMPLE, (as_number(key) for key in sizes if key not in held))
+    about["inputs"] = run_folder.Inputs(keys=sample, is_whole=trained <= SAMPLE)
     return ["" if key in scored else "val" if key in held else "train" for key in keys]
+
+
+def as_number(key: Hashable) -> int:
+    return int(digest(key)[:12], 16)
+
+
+def divide_corpus(tokens: dict[str, np.ndarray], about: dict, held: int) -> None:
+    """As `divide`, for one long text. If no validation split is given, its last `held` tokens become that."""
+    if "train" not in tokens:
+        return
+    if "val" not in tokens:  # one piece, since scattered windows would overlap training's
+        cut = len(tokens["train"]) - min(held, 100_000)
+        tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
+        about["hold_out"] = digest(tokens["val"])
+        about["held_keys"] = passage_keys(tokens["val"], step=1)
+    # Passages from all over the text, and the very last, which a longer hold-out would reach first.
+    step = max(len(tokens["train"]) // SAMPLE, 1)
+    about["inputs"] = run_folder.Inputs(keys=passage_keys(tokens["train"], step), is_whole=True)
+
+
+def passage_keys(tokens: np.ndarray, step: int, length: int = 32) -> list[int]:
+    """A number for every `step`-th passage, from the end backwards."""
+    if len(tokens) < length:
+        return []
+    passages = np.lib.stride_tricks.sliding_window_view(tokens, length)[::-step]
+    factors = 1_000_003 ** np.arange(1, length + 1, dtype=np.uint64)  # these wrap around
+    return (passages.astype(np.uint64) @ factors % 2**48).tolist()
 
 
 def hold_out(keys: list[Any], seed: int, fraction: float, most: int, sizes: Counter) -> set[Any]:
@@ -241,15 +280,22 @@ def hold_out(keys: list[Any], seed: int, fraction: float, most: int, sizes: Coun
 
 
 def without_scored(passages: Callable[[Any], Iterable[Any]], sources: Sources) -> Iterator[Any]:
-    """A corpus's training passages, less those that are scored too. Short ones, such as headings, repeat by chance."""
-    texts = (text for split in sources if split != "train" for text in passages(sources[split]))
-    scored = {hash(text.strip()) for text in texts if isinstance(text, str) and len(text.strip()) >= 40}
+    """A corpus's training passages, as text or as tokens, less those that are scored too."""
+
+    def key(passage: str | list[int]) -> int | None:
+        """Short ones, such as headings, repeat by chance."""
+        if isinstance(passage, str):
+            return hash(passage.strip()) if len(passage.strip()) >= 40 else None
+        return hash(tuple(passage)) if len(passage) >= 8 else None
+
+    others = [source for split, source in sources.items() if split != "train"]
+    scored = {key(passage) for source in others for passage in passages(source)} - {None}
     dropped = 0
-    for text in passages(sources["train"]):
-        if isinstance(text, str) and hash(text.strip()) in scored:
+    for passage in passages(sources["train"]):
+        if key(passage) in scored:
             dropped += 1
         else:
-            yield text
+            yield passage
     if dropped:
         say(f"train: dropped {dropped:,} passages that are also scored")
 
@@ -400,6 +446,8 @@ class Row(dict[str, Any]):
         value = self[next((key for key in keys if key in self), names[0])]
         if isinstance(value, list | dict) or BAD_BYTE.search(str(value)):
             raise UserError(f"{self.where}: {names[0]!r} should be valid text, found {value!a:.60}")
+        if isinstance(value, float) and value.is_integer():  # a column of numbers makes 5.0 of 5
+            return str(int(value))
         return str(value)
 
     def texts(self, *names: str) -> list[str]:
@@ -439,7 +487,8 @@ def read_rows(source: Any, columns: Collection[str] = (), only: bool = False) ->
 
     if not isinstance(source, Files):
         records = source if isinstance(source, list) else source.select_columns(needed(source.column_names))
-        yield from (Row(fields, f"{getattr(source, 'split', '')} row {i}") for i, fields in enumerate(records, 1))
+        for i, fields in enumerate(records, 1):
+            yield Row(without_nulls(fields), f"{getattr(source, 'split', '')} row {i}")
         return
     are_documents = "text" in known and is_documents(source)
     paths = [path for path in source if start_of(path)]  # one shard among several may be empty
@@ -453,11 +502,20 @@ def read_rows(source: Any, columns: Collection[str] = (), only: bool = False) ->
                 table = pyarrow.parquet.ParquetFile(file)
                 batches = table.iter_batches(1000, columns=needed(table.schema_arrow.names))
                 records = (fields for batch in batches for fields in batch.to_pylist())
-                yield from (Row(fields, f"{path}:{i}") for i, fields in enumerate(records, 1))
+                yield from (Row(without_nulls(fields), f"{path}:{i}") for i, fields in enumerate(records, 1))
         elif is_json(path):
             yield from json_rows(path, known)
         else:
             yield from read_table(path, known)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each struct of a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int | str):
+        return [without_nulls(item) for item in value]
+    return value
 
 
 def json_rows(path: Path, known: set[str]) -> Iterator[Row]:
@@ -572,10 +630,20 @@ def table_rows(path: Path, first: int, lines: list[str], separator: str, width: 
     for i, cells in rows.items():
         if not cells:
             raise UserError(f"{path}:{first + i}: a badly quoted or oversized cell")
-        swallowed = [line.split("\t") for cell in cells for line in cell.split("\n")[1:-1]]
-        if separator == "\t" and width > 1 and any(len(row) == width and all(row) for row in swallowed):
+        own_lines = lines[i : i + 1 + "".join(cells).count("\n")]
+        if len(own_lines) > 2 and width > 1 and has_swallowed_rows(own_lines, separator, width, spaced):
             raise UserError(f"{path}:{first + i}: a quote opens a cell that takes in the rows below; remove it")
     return rows
+
+
+def has_swallowed_rows(lines: list[str], separator: str, width: int, spaced: bool) -> bool:
+    """Whether the lines of one quoted row are really rows of their own, between two stray quotes."""
+    rows = [line.split(separator) for line in lines]
+    is_full = [len(cells) == width and all(cells) for cells in rows]
+    if separator == "\t":
+        return any(is_full[1:-1])
+    is_prose = not spaced and any(separator + " " in line for line in lines)  # which has commas of its own
+    return all(is_full) and not is_prose
 
 
 def read_table(path: Path, known: set[str]) -> Iterator[Row]:
@@ -583,17 +651,22 @@ def read_table(path: Path, known: set[str]) -> Iterator[Row]:
     headless = bool(known) and all(name.isdigit() for name in known)
     headers = {mark: find_header(lines[:100], mark, set() if headless else known) for mark in "\t;,|"}
     separator = max(headers, key=lambda mark: headers[mark][0])
+    if known == {"0"} and re.search(r"\.tsv" + PACKED, path.name, re.I):
+        separator = "\t"  # one column shows none, and its commas are text
     _, top, names = headers[separator]
+    if headless:
+        top = 0  # it has no title either
     if "".join(lines[:top]).strip():
         warn(f"{path}: taking what stands above line {top + 1} for a title")
-    if len(names) == 1 and not known & {*names} and (known - {"0"} if headless else known & {*names[0].split()}):
+    lacks_columns = len(names) == 1 and (known - {"0"} if headless else known & {*names[0].split()} - {*names})
+    if lacks_columns and not known & {*names}:
         raise UserError(f"{path}:{top + 1}: only one column; part the cells by tabs or commas, since a space doesn't")
     if headless:
         names = [str(i) for i in range(len(names))]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}:{top + 1}: two columns are named {twice[0]!r}; is the header missing?")
 
-    below = 0  # the row before
+    below = 0  # the line after the row before
     for i, cells in table_rows(path, top + 1, lines[top:], separator, len(names)).items():
         where = f"{path}:{top + 1 + i}"
         if not headless and i and len(names) > 1 and [cell.strip().lower() for cell in cells] == names:
@@ -646,9 +719,19 @@ def check_unknown(title: str, texts: Sequence[str], tokenizer: Any, side: str = 
             warn(problem)
 
 
-def clip(text: str, tokens: int) -> str:
+def clip(text: str, tokens: int, keep_end: bool = False) -> str:
     """No more of a text than `tokens` could use, since tokenising takes a hundred times a text's size in memory."""
-    return text[: max(64 * tokens, 2**17)]
+    most = max(64 * tokens, 2**17)
+    return text[-most:] if keep_end else text[:most]
+
+
+def pad(rows: Sequence[Any], value: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows padded on the right, and their mask. It comes from the lengths, since pad may be a real token."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+    padded = np.full(mask.shape, value, np.int64)
+    padded[mask] = np.concatenate(rows)
+    return padded, mask
 
 
 def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -657,10 +740,35 @@ def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
         yield chunk
 
 
-def answer_words(text: str, ignored: str = "a an the") -> list[str]:
+HAN = "\u4e00-\u9fff"
+UNSPACED = "\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # kana, Thai and its like
+NUMBER = r"(?<!\w)-?\d+(?:[.,:/]\d+)*(?!\w)"
+
+
+def squad_words(text: str, ignored: str = "a an the") -> list[str]:
     """As SQuAD compares answers."""
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
     return [word for word in bare.split() if word not in ignored.split()]
+
+
+def spaced_out(text: str) -> str:
+    """An answer in lower case, with 5.0 as 5. Where a script has no spaces, each character is a word, as in MLQA."""
+    text = unicodedata.normalize("NFC", text).lower()
+    text = re.sub(f"[{HAN}{UNSPACED}]", r" \g<0> ", text)
+    return re.sub(NUMBER, lambda number: re.sub(r"^(-?\d+)\.0{1,2}$", r"\1", number[0]), text)
+
+
+def answer_words(text: str) -> list[str]:
+    """SQuAD's rule, less what makes wrong answers right in other data: 3.5 is not 35, and "A" is not nothing."""
+    words = []
+    for i, part in enumerate(re.split(f"({NUMBER})", spaced_out(text))):
+        if i % 2:  # a number
+            words.append(re.sub(r",(?=\d{3}\b)", "", part))
+        else:
+            letters = (letter for letter in part if not unicodedata.category(letter).startswith("P"))
+            words += squad_words("".join(letters), ignored="")
+    before_last = [word for word in words[:-1] if word not in ("a", "an", "the")]  # an article never comes last
+    return before_last + words[-1:] or text.split()
 
 
 def overlap_f1(ours: list[str], theirs: list[str]) -> float:
@@ -696,7 +804,7 @@ def cached(produce: Any, sources: Sources, tokenizer: Any, args: Args, flags: st
     """
     settings = Args(**{name: vars(args)[name] for name in flags.split()} | more)
     stamps = {split: stamp(source) for split, source in sources.items()}
-    code = common.source_of(produce.__code__.co_filename)
+    code = options.code_digest(produce.__code__.co_filename)
     name = digest(stamps, vars(settings), tokenizer and describe_tokenizer(tokenizer), code, produce.__name__)
     folder = vars(args).get("token_cache") or Path(args.out, "cache")
     path = Path(folder, common.gather([name])[0] + ".tokens")

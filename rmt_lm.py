@@ -319,6 +319,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, run.notes)
         run.check_data(about)
+        refuse_other_limits(run, data)
     model = build_model(args, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
     if args.generate:
@@ -403,7 +404,9 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             break
 
     run.restore_best()
-    return run.report(final_results(model, tokenizer, data))
+    results = run.report(final_results(model, tokenizer, data))
+    run.end()
+    return results
 
 
 def build_optimizer(model: RMT, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -932,10 +935,7 @@ def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes:
 
 def load_corpus(stored: dict, about: dict, args: Args) -> dict[str, Data]:
     tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
-    if "val" not in tokens and "train" in tokens:  # one piece, since scattered windows would overlap training's
-        cut = len(tokens["train"]) - min(len(tokens["train"]) // 20, 100_000)
-        tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
-        about["hold_out"] = common.digest(tokens["val"])
+    readers.divide_corpus(tokens, about, held=len(tokens.get("train", [])) // 20)
     for split, text in tokens.items():
         needed = max(args.curriculum) * segment_length(args) + 1 if split == "train" and not args.eval_only else 2
         if len(text) < needed:
@@ -962,6 +962,14 @@ def load_data(args: Args, tokenizer: Any, notes: run_folder.Notes) -> tuple[dict
     train = PassKeys(tokenizer, 2**17, [args.seed, 0], args)
     val = PassKeys(tokenizer, args.eval_keys, [1, 1], args)
     return dict(train=train, val=val), dict(examples=common.digest(), files=dict(train=""))
+
+
+def refuse_other_limits(run: run_folder.Run, data: dict[str, Data]) -> None:
+    """Each kind of data has its own flag for how much of it is scored."""
+    limits = {Corpus: "eval_tokens", Questions: "eval_examples", PassKeys: "eval_keys"}
+    own = limits.pop(type(next(iter(data.values()))))
+    for other in limits.values():
+        run.refuse_typed(other, f"is not for this kind of data, which takes --{own}")
 
 
 # ---- Building the model, and hooks into it
@@ -1181,7 +1189,7 @@ def percentages(data: Data, metric: str, values: Sequence[float]) -> dict[str, f
 
 
 def score_answers(data: Questions, answers: list[list[int]], tokenizer: Any, predictions: Path) -> dict[str, float]:
-    """SQuAD's two scores, against the best of each question's right answers."""
+    """F1 of the words and exact match, against the best of each question's right answers."""
     f1 = []
     exact = []
     lines = []
@@ -1360,6 +1368,25 @@ def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False,
 
 
 def export(model: RMT, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
+    run_folder.export(
+        run,
+        write=lambda folder: write_export(model, tokenizer, run, folder),
+        own_losses=lambda: probe_losses(model),
+        exported_losses=lambda folder: probe_losses(load(folder, trust_remote_code=run.args.trust_remote_code)[0]),
+        dtype=run.args.dtype,
+    )
+    return {}
+
+
+def probe_losses(model: RMT) -> list[float]:
+    """Of texts of a few short segments, so that the memory counts."""
+    S = min(model.segment_length, 8)
+    shrink = model.segment_length // S
+    texts = [Text([tokens], scored=S) for tokens in run_folder.probes(model.lm, 3 * S)]
+    return [float(model(collate(model, [text], shrink=shrink))[1]) / S for text in texts]
+
+
+def write_export(model: RMT, tokenizer: Any, run: run_folder.Run, folder: Path) -> None:
     """A stock backbone with LoRA merged into it, and beside it the memory's weights and any adapters."""
     lm = model.lm
     for name, module in list(lm.named_modules()):
@@ -1369,20 +1396,19 @@ def export(model: RMT, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
     ours = {name: w for name, w in model.state_dict().items() if not name.startswith("lm.") or ".adapter." in name}
     lm.to(common.DTYPES[model.args.dtype])  # ours stay in fp32
     lm.generation_config = transformers.GenerationConfig.from_model_config(lm.config)
+    stock = {name: weight for name, weight in lm.state_dict().items() if f"lm.{name}" not in ours}
+    lm.save_pretrained(folder, state_dict=stock)
+    stock_models.for_serving(tokenizer, causal=True).save_pretrained(folder)
+    stock_models.suit_transformers_4(folder)
+
     inputs = (
         f"Text of any length, read {model.segment_length} tokens at a time. Stock `from_pretrained` loads the "
         f"backbone alone: the {model.kind} memory is in `{common.EXPORT_TENSORS}`. To ask about a text, "
-        'run `python rmt_lm.py --out . --generate FILE --question "..."`.'
+        'run `python -B rmt_lm.py --out . --generate FILE --question "..."`.'
     )
-    if common.rank() == 0:
-        with run_folder.exporting(run) as folder:
-            lm.save_pretrained(folder, state_dict={k: w for k, w in lm.state_dict().items() if f"lm.{k}" not in ours})
-            stock_models.for_serving(tokenizer, causal=True).save_pretrained(folder)
-            stock_models.suit_transformers_4(folder)
-            run_folder.write_card(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
-            changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None, eval_lengths=None)
-            run_folder.write_run_json(run, folder, ours, changed)
-    return {}
+    run_folder.write_card(run, folder, "A Recurrent Memory Transformer", inputs, USAGE)
+    changed = dict(model="./", model_cfg=None, tokenizer=None, use_lora=False, filler=None, eval_lengths=None)
+    run_folder.write_run_json(run, folder, ours, changed)
 
 
 # ---- Flags
@@ -1417,6 +1443,7 @@ PLUMBING = """
 def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.set_defaults(steps=1000, lr=1e-4, weight_decay=0.001)
+    parser.rewrite = functools.partial(re.sub, WIKITEXT, r"\1Salesforce/wikitext:\2")
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     # fmt: off
     flag = parser.section("model")
@@ -1479,8 +1506,7 @@ def preset(args: Args) -> dict[str, Any]:
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
-    words = [re.sub(WIKITEXT, r"\1Salesforce/wikitext:\2", word) for word in options.command(argv)]
-    args, typed, given = build_parser().resolve(words, preset, PAPER)
+    args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if "data" in typed and "eval_lengths" not in typed and not args.filler and args.eval_only:
         args.eval_lengths = None  # new data is scored as it is
     if args.data and not (args.model or args.model_cfg or args.init_from) and options.trains(args):

@@ -2,74 +2,99 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import importlib
 import itertools
 import json
 import math
 import os
 import re
+import shlex
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import filelock
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 import common
 import options
-from common import CLEANUP, EXPORT_FLAGS, EXPORT_TENSORS, PLACES, Args, Saved, UserError, blame, say, warn
+from common import CLEANUP, EXPORT_FLAGS, EXPORT_TENSORS, PLACES, Args, Saved, State, UserError, blame, say, warn
 from options import Parser, trains
 
 # ---- The run: its folder, its log and how far it has come
 
 MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
 SNAPSHOTS = "step_" + "[0-9]" * 8 + ".pt"
-CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS]
+EARLIER_BESTS = "best_" + "[0-9]" * 8 + ".pt"  # what best.pt was, each time that the run had ended
+CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS, EARLIER_BESTS]
 PREDICTIONS = [f"{split}_predictions.{kind}" for split in ("train", "val", "test") for kind in ("txt", "jsonl")]
 SCORES = ["results.json", "signatures.txt", *PREDICTIONS]
-WRITTEN = [*CHECKPOINTS, *SCORES, "evaluations.jsonl", "metrics.jsonl", "config.json", "export"]
+WRITTEN = [*CHECKPOINTS, *SCORES, "evaluations.jsonl", "metrics.jsonl", "config.json", "export", common.STATE_FILE]
 LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
-
-
-def is_run(folder: Path) -> bool:
-    """Whether one of our scripts has trained or scored there."""
-    for name, start in {"config.json": b'{\n "args"', "evaluations.jsonl": b'{"command"'}.items():
-        with suppress(OSError), open(folder / name, "rb") as file:
-            if file.read(len(start)) == start:
-                return True
-    return False
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
     if not path.is_file():
         return
-    for line in path.read_text().splitlines():
-        with suppress(ValueError):  # a kill may have torn it
-            yield json.loads(line)
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, TypeError, KeyError):  # a kill may have torn it
+            row = json.loads(line)
+            yield row | dict(step=int(row["step"]))
+
+
+def fingerprint(path: Path) -> str:
+    """Of a file, or of all that a folder holds."""
+    if path.is_dir():
+        return common.digest([(part.name, fingerprint(part)) for part in sorted(path.iterdir())])
+    if not path.is_file():
+        return ""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def export_around(path: str | Path) -> Path | None:
+    """The export that a path is, or lies in."""
+    path = Path(path).resolve()
+    for folder in [path, *path.parents]:
+        with suppress(OSError, ValueError, TypeError, KeyError):  # a user's file may have that name
+            if json.loads((folder / EXPORT_FLAGS).read_bytes())["format"]:
+                return folder
+    return None
 
 
 def json_line(row: dict[str, Any]) -> str:
     return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None)) + "\n"  # NaN becomes null
 
 
+class Inputs(TypedDict):
+    """Numbers that stand for inputs of the training data: see `readers.divide`."""
+
+    keys: list[int]
+    is_whole: bool  # false if they are only a sample
+
+
 class Notes(TypedDict, total=False):
     """Fingerprints of what a run depends on and doesn't save. Each checkpoint has them."""
 
-    run: str  # its name, by which it is known wherever its folder is
     source: str  # the code that trained it
     base: str  # the weights of --model
     tokenizer: str
     files: str  # of the training split
     hold_out: str | None  # the validation examples, if they were drawn from those files
     filler: str  # rmt_lm.py's book
+    inputs: Inputs  # that it has trained on, and the runs that it started from too
+    ranks: int  # that it began on
 
 
 class Weights(TypedDict):
@@ -80,6 +105,28 @@ class Weights(TypedDict):
     weights_id: str | None  # by which their scores are found again
 
 
+def with_earlier(inputs: Inputs, earlier: Inputs | None) -> Inputs:
+    """A long chain of runs keeps only so many."""
+    if not earlier:
+        return inputs
+    keys = list(dict.fromkeys(inputs["keys"] + earlier["keys"]))
+    is_whole = inputs["is_whole"] and earlier["is_whole"] and len(keys) <= 2**15
+    return Inputs(keys=keys[: 2**15], is_whole=is_whole)
+
+
+def copy_whole(source: Path, target: Path) -> None:
+    with open(source, "rb") as original, common.atomic(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def can_write_to(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return True
+    return False
+
+
 def describe_weights(path: Path | None, saved: Saved) -> Weights:
     return Weights(weights=str(path or "untrained"), step=saved.get("step", 0), weights_id=saved.get("id"))
 
@@ -87,15 +134,19 @@ def describe_weights(path: Path | None, saved: Saved) -> Weights:
 class Run:
     """Finds the checkpoint that a command starts from, guards --out, and logs and saves when the loop says so.
 
-    A script calls `check_data`, `restore` and `start`, in that order. Its loop then goes through `steps`.
+    A script calls `check_data`, `restore` and `start`, in that order. Its loop then goes through `steps`, and
+    `end` comes last. `save` writes what `resume` takes up, but for the weights, which are `restore`'s.
     """
 
     # The command
     args: Args
     parser: Parser
     command: list[str]  # as it was typed, from the script's name on
+    typed: dict[str, Any]  # the flags in it
     source_code: dict[str, str]  # by file name
+    code: str  # its fingerprint
     out: Path
+    state: State  # of that folder. Only rank 0 keeps it up to date
 
     # The checkpoint that it starts from
     source: Path | None
@@ -121,6 +172,7 @@ class Run:
     scaler: torch.amp.GradScaler
     also: dict[str, Tensor]  # the loop's own state, under the keywords that it gave
     board: Any = None  # TensorBoard's writer
+    has_started = False
     is_finished = False  # there was no update left to make
 
     # How far the loop has come
@@ -135,100 +187,205 @@ class Run:
     def __init__(self, args: Args, parser: Parser, argv: Sequence[Any] | None) -> None:
         self.args = args
         self.parser = parser
-        self.command = [parser.script.name, *options.command(argv)]
-        self.source_code = common.source_of(parser.script)
+        self.command = [parser.script.name, *parser.words(argv)]
+        self.typed = parser.typed(argv)
+        self.source_code = options.source_of(parser.script)
+        self.code = options.code_digest(parser.script)
         self.out = Path(args.out)
 
         common.wait_to_see(self.out, lambda: options.find_checkpoint(args))
         self.source, self.resuming = options.find_checkpoint(args)
         self.saved = common.read_checkpoint(self.source) if self.source else {}
+        self.is_same = bool(self.source and self.resuming and self.source.parent.resolve() == self.out.resolve())
         self.extra = self.saved.get("extra", {})
         self.notes = self.saved.get("notes", {}).copy()
         self.weights = describe_weights(self.source, self.saved)
         if self.resuming:
             self.resumed_from = self.saved.get("resumed_from")
+        else:
+            self.notes["ranks"] = common.world()
         if self.saved:
-            self.check_checkpoint()
+            self.check_flags()
+            self.check_code()
         if not trains(args):
             say("weights: {weights}, step {step}".format(**self.weights))
 
-        # A run is known by a name in its checkpoints, wherever its folder is. A branch gets its own.
-        self.is_same = bool(self.source and self.resuming and self.source.parent.resolve() == self.out.resolve())
-        self.notes.setdefault("run", common.digest(str(self.out.resolve())))
-        if trains(args) and not self.is_same:
-            self.notes["run"] = common.gather([uuid.uuid4().hex])[0]
         with common.together(), blame(f"can't write to --out {self.out}"):
-            if common.rank() == 0 and (trains(args) or args.eval_only):
-                self.claim_folder()
+            if common.rank() == 0:
+                self.check_places()
+                self.state = common.read_state(self.out)
+                if trains(args):
+                    self.claim_for_training()
+                elif args.eval_only:
+                    self.claim_for_scores()
         self.out = common.gather([self.out])[0]
 
-    def check_checkpoint(self) -> None:
-        args = self.args
-        saved = self.saved
-        self.parser.warn_of_unknown_flags(saved, self.source)
-        goes_on = self.resuming and trains(args)
-        if goes_on and "optimizer" not in saved:
-            raise UserError(f"{self.source} holds weights only: --resume a snapshot, or use it as --init_from")
-        locked = self.parser.named("model", "training" if goes_on else "") if self.resuming else options.BASE
+    # ---- Before anything is written
+
+    @property
+    def how_to_start_anew(self) -> str:
+        if self.typed.get("restart"):  # and it was taken for a requeued job's
+            return "train anew with another --out"
+        return "train anew: give all of the run's flags, with --restart or another --out"
+
+    def check_flags(self) -> None:
+        self.parser.warn_of_unknown_flags(self.saved, self.source)
+        locked = [name for name in options.BASE if name in self.parser.kinds]
+        if self.resuming:
+            locked = self.parser.named("model")
+        if self.resuming and trains(self.args):
+            locked += self.parser.named("training")
+            if "optimizer" not in self.saved:
+                raise UserError(f"{self.source} holds weights only: --resume a snapshot, or use it as --init_from")
         changes = []
-        for name in [name for name in locked if name in self.parser.kinds]:
-            before = saved["args"].get(name, self.parser.get_default(name))
+        for name in locked:
+            before = self.saved["args"].get(name, self.parser.get_default(name))
+            now = vars(self.args)[name]
             has_moved = name in PLACES and common.is_gone(before)
-            if before != vars(args)[name] and not has_moved:
-                changes.append(f"--{name} {before} (now {vars(args)[name]})")
+            if before != now and not has_moved:
+                changes.append(f"--{name} {before} (now {now})")
         if changes:
-            advice = "restore that, or train anew with --restart or another --out"
+            advice = f"restore that, or {self.how_to_start_anew}" if self.resuming else "restore that"
             raise UserError(f"{self.source} was trained with {', '.join(changes)}: {advice}")
 
-        if self.parser.is_edited(saved) and self.resuming and not args.resume:
-            problem = f"the source was edited after it trained {self.source}"
-            advice = f"run the copy in {args.out}, or pass --resume {self.source} to use those weights with this code"
-            if goes_on or args.export:
-                raise UserError(f"{problem}: {'pass --restart to train anew, ' * goes_on}{advice}")
-            warn(f"{problem}: if the method has changed, run the copy in {args.out}")
+    def check_code(self) -> None:
+        """Edited code takes up a run's weights only if they are named."""
+        if not self.resuming or self.args.resume or not self.parser.is_edited(self.saved):
+            return
+        problem = f"the source was edited after it trained {self.source}"
+        advice = f"run the copy in {self.out}, or pass --resume {self.source} to use those weights with this code"
+        if trains(self.args):
+            raise UserError(f"{problem}: {advice}, or {self.how_to_start_anew}")
+        if self.args.export:
+            raise UserError(f"{problem}: {advice}")
+        warn(f"{problem}: if the method has changed, run the copy in {self.out}")
 
-    def claim_folder(self) -> None:
+    def check_places(self) -> None:
+        """No command writes into an export, or sets aside what it starts from."""
+        args = self.args
+        caches = vars(args).get("token_cache"), vars(args).get("hub_cache")
+        for folder in filter(None, [args.export and Path(args.export).resolve().parent, *caches]):
+            if export := export_around(folder):
+                raise UserError(f"{export} is an export, and nothing is written into one: name a folder outside it")
+        if args.export:
+            is_exported(self)  # it refuses a folder that is taken, before the model loads
+        if not trains(args):
+            return
+        if export := export_around(self.out):
+            raise UserError(f"{export} is an export: choose another --out, and start from it with --init_from")
+        starts = [Path(args.model)] if args.model else []
+        if self.source and not self.resuming:
+            starts.append(self.source.parent)
+        for start in starts:
+            if start.resolve() in (self.out.resolve(), self.out.resolve() / "export"):
+                raise UserError(f"this run would replace {start}, which it starts from: choose another --out")
+
+    def claim_for_training(self) -> None:
         """In a run's folder the names that a run writes are its own. Elsewhere they may be someone's."""
-        training = trains(self.args)
-        if training and (self.out / EXPORT_FLAGS).exists():
-            raise UserError(f"{self.out} is an export: choose another --out, and start from it with --init_from")
-        if not (self.is_same or is_run(self.out)):
-            for file in self.files([*WRITTEN, *self.source_code] if training else [*SCORES, "evaluations.jsonl"]):
-                raise UserError(f"this run would replace {file}, which it didn't write: move it, or change --out")
-        try:
-            self.out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.out).close()
-        except OSError:
-            if training:
-                raise
+        phase = self.state.get("phase")
+        is_new = phase in (None, "scored") and not self.is_same
+        if is_new:
+            ours = [*SCORES, "evaluations.jsonl", common.STATE_FILE] if phase else []
+            self.refuse_to_replace(name for name in [*WRITTEN, *self.source_code] if name not in ours)
+        self.out.mkdir(parents=True, exist_ok=True)
+        lock(self.out / ".lock", f"another run is using {self.out}: stop it, or choose another --out")
+        if is_new:  # now, since a job may be killed while it reads its data
+            CLEANUP.push(functools.partial(self.undo_claim, self.state))
+            self.record(self.first_state())
+
+    def undo_claim(self, before: State, kind: type[BaseException] | None, *_: Any) -> None:
+        """A command that is refused has begun no run."""
+        if kind is UserError and not self.has_started:
+            (self.out / common.STATE_FILE).unlink(missing_ok=True)
+            if before:
+                self.record(before)
+
+    def claim_for_scores(self) -> None:
+        """That makes no run's folder of it."""
+        if export_around(self.out):
+            say(f"{self.out} is an export, and stays as it is: the scores are only shown")
+            self.out = Path(CLEANUP.enter_context(tempfile.TemporaryDirectory()))
+        elif not can_write_to(self.out):
             say(f"{self.out} can't be written to, so the scores are only shown")
             self.out = Path(CLEANUP.enter_context(tempfile.TemporaryDirectory()))
-        if training:
-            lock(self.out / ".lock", f"another run is using {self.out}: stop it, or choose another --out")
+        elif not self.state:
+            self.refuse_to_replace([*SCORES, "evaluations.jsonl"])
+        if not (self.out / common.STATE_FILE).exists():
+            self.record(self.state or State(phase="scored"))
+
+    def refuse_to_replace(self, patterns: Iterable[str]) -> None:
+        if files := self.files(patterns):
+            raise UserError(f"this run would replace {files[0]}, which it didn't write: move it, or change --out")
 
     def files(self, patterns: Iterable[str]) -> list[Path]:
         return [file for pattern in patterns for file in sorted(self.out.glob(pattern))]
 
+    def first_state(self) -> State:
+        is_demo = options.is_demo(self.args)
+        return State(phase="training", command=self.command, is_demo=is_demo, source=self.code, wrote={})
+
+    def record(self, state: State) -> None:
+        """On rank 0."""
+        self.state = state
+        with common.atomic(self.out / common.STATE_FILE) as file:
+            file.write(json.dumps(state, indent=1).encode())
+
+    def is_untouched(self, path: Path) -> bool:
+        return self.state.get("wrote", {}).get(path.name) == fingerprint(path)
+
+    def note_as_written(self, paths: Iterable[Path]) -> None:
+        wrote = self.state.get("wrote", {}) | {path.name: fingerprint(path) for path in paths}
+        self.record(self.state | State(wrote=wrote))
+
+    def refuse_typed(self, name: str, reason: str) -> None:
+        """For a flag that this command would otherwise ignore."""
+        if name in self.typed:
+            raise UserError(f"--{name} {reason}: leave it out")
+
     def check_data(self, about: dict[str, Any]) -> None:
-        """`about` has fingerprints: "examples" of training and validation, "hold_out" if one was drawn, and "files"."""
+        """`about` is what a script's `load_data` says of the data. These keys count here:
+
+        files        a fingerprint of each split's files
+        examples     one of the training and validation examples
+        inputs       see `Inputs`
+        hold_out     a fingerprint of the validation examples, if they were drawn from the training files
+        held_keys    and then the numbers that stand for them
+        """
         self.data = about.get("examples")
-        trained_on = self.saved.get("data")
-        if self.resuming and trains(self.args) and self.data != trained_on:
-            was = self.saved["args"]
-            is_elsewhere = was["data"] != self.args.data and not common.is_gone(was["data"])
+        is_other_data = self.data != self.saved.get("data")
+        if self.resuming and trains(self.args) and is_other_data:
+            was = self.saved["args"]["data"]
+            is_elsewhere = was != self.args.data and not common.is_gone(was)
             has_changed = self.notes.get("files") not in (None, about["files"]["train"])
-            if not self.saved.get("examples_may_differ") or is_elsewhere or has_changed:
-                advice = "restore it, pass --restart, or change --out"
+            if is_elsewhere or has_changed or not self.saved.get("examples_may_differ"):
+                advice = f"restore it, or {self.how_to_start_anew}"
                 raise UserError(f"--data or --val_data is not what {self.out} was trained on: {advice}")
-        is_new_hold_out = about.get("hold_out") not in (None, self.notes.get("hold_out"))
-        if self.resuming and self.data != trained_on and is_new_hold_out:
-            problem = "the data, or how it is read, has changed, so its hold-out may have been trained on"
-            raise UserError(f"{problem}: name the data to score with --val_data")
+        if self.saved and about.get("hold_out") not in (None, self.notes.get("hold_out")):
+            may_leak = is_other_data if self.resuming else self.has_met(about)
+            if may_leak:
+                problem = f"the data, or how it is read, is not quite that of {self.source}"
+                advice = "name the data to score with --val_data"
+                raise UserError(f"{problem}, so its hold-out may have been trained on: {advice}")
+
         if trains(self.args):
             self.notes["hold_out"] = about.get("hold_out")
             self.notes["files"] = about["files"]["train"]
+            if "inputs" in about:
+                self.notes["inputs"] = with_earlier(about["inputs"], self.notes.get("inputs"))
         elif self.resuming and "val" in about["files"]:
             self.scores_training_data = about["files"]["val"] == self.notes.get("files")
+
+    def has_met(self, about: dict[str, Any]) -> bool:
+        """Whether the weights of --init_from may have trained on this data's hold-out."""
+        if "inputs" not in self.notes:  # all that is known of their data is its place and its files
+            return self.saved["args"]["data"] == self.args.data or self.notes.get("files") == about["files"]["train"]
+        trained = self.notes["inputs"]
+        keys = about.get("held_keys", [])
+        if not trained["is_whole"]:  # a sample may miss the hold-out, but it shows that the data is much the same
+            keys = [*keys, *about.get("inputs", {}).get("keys", [])]
+        return not set(trained["keys"]).isdisjoint(keys)
+
+    # ---- Starting, or going on
 
     def restore(self, model: Any, tokenizer: Any) -> None:
         if self.saved:
@@ -238,8 +395,9 @@ class Run:
         self.tokenizer = tokenizer
         # A checkpoint has all that trains, and all else that loading the base model wouldn't bring back.
         weights = common.named_weights(model)
-        ours = {name for name, w in weights.items() if w.requires_grad or w.numel() and w not in model.stock}
-        self.to_save = ours | self.saved.get("model", {}).keys()
+        trained = {name for name, weight in weights.items() if weight.requires_grad}
+        added = {name for name, weight in weights.items() if weight.numel() and weight not in model.stock}
+        self.to_save = trained | added | self.saved.get("model", {}).keys()
 
     def start(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, **also: Tensor) -> None:
         """Take up where the checkpoint left off. `also` are the loop's own tensors, which resuming fills in place."""
@@ -250,39 +408,45 @@ class Run:
         if self.resuming:
             self.resume()
         self.is_finished = self.is_at_end or self.out_of_patience
-        common.gather([None])  # all ranks have read what is about to move
-        with common.together(), blame(f"can't write to {self.out} (check the free space; earlier saves are intact)"):
-            if common.rank() == 0:
-                self.prepare_folder()
-        if not common.gather([(self.out / "best.pt").exists()])[0]:
-            self.best = -math.inf
-            self.stale = 0
-        if self.source and self.resuming and self.source.resolve() != (self.out / "last.pt").resolve():
-            self.resumed_from = os.path.abspath(self.source)  # so that the same command doesn't go back again
-            self.save()
-        self.saved = {}
+        if not self.is_finished:
+            self.notes["source"] = self.code
         with common.together(), blame("--tensorboard needs `pip install tensorboard`"):
             if args.tensorboard and common.rank() == 0:
                 writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
                 self.board = CLEANUP.enter_context(writer(str(self.out / "tensorboard"), purge_step=self.step + 1))
-        trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+
+        self.has_started = True  # and all ranks have read what is about to move, since they were `together`
+        with common.together(), blame(f"can't write to {self.out} (check the free space; earlier saves are intact)"):
+            if common.rank() == 0:
+                self.prepare_folder()
+        has_best = common.gather([(self.out / "best.pt").exists()])[0]
+        if not has_best:
+            self.best = -math.inf
+            self.stale = 0
+        if self.source and self.resuming and self.source.resolve() != (self.out / "last.pt").resolve():
+            self.resumed_from = os.path.abspath(self.source)  # see `options.has_gone_back`
+            self.save()
+        self.saved = {}
+
         if self.is_finished:
-            say(f"the run ended at step {self.step}, so nothing is trained: raise --steps, or pass --restart")
+            ways = dict(steps=self.is_at_end, patience=0 < args.patience <= self.stale)
+            flags = " and ".join(f"--{name}" for name, is_reached in ways.items() if is_reached) or "--patience"
+            say(f"the run ended at step {self.step}, so nothing is trained: raise {flags}, or {self.how_to_start_anew}")
         else:
+            trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
             say(f"training {trained:,} parameters for {args.steps:,} updates in {args.dtype}")
 
     def resume(self) -> None:
         args = self.args
         saved = self.saved
-        if saved["global_batch"] != common.global_batch(args):
-            was = f"--batch_size x --grad_accum x ranks was {saved['global_batch']} and is now {common.global_batch(args)}"
-            raise UserError(f"{was}: restore the product, or choose another --out")
+        before = saved["global_batch"]
+        now = common.global_batch(args)
+        if before != now:
+            problem = f"--batch_size x --grad_accum x ranks was {before} and is now {now}"
+            raise UserError(f"{problem}: restore the product, or {self.how_to_start_anew}")
         if saved["step"] > args.steps:
             raise UserError(f"{args.out} is at step {saved['step']}, past --steps {args.steps}: raise --steps")
-        # Loading its state would overwrite an optimizer's changed settings without a word.
-        pairs = itertools.zip_longest(saved["optimizer"]["param_groups"], self.optimizer.state_dict()["param_groups"])
-        is_same = all(old and new and all(new.get(k) == old[k] for k in old if k != "lr") for old, new in pairs)
-        if not is_same or saved.get("optimizer_class") not in (None, type(self.optimizer).__name__):
+        if not self.has_same_optimizer():
             advice = "restore it, or start from these weights with --init_from and another --out"
             raise UserError(f"the optimizer is not the one that {args.out} was trained with: {advice}")
 
@@ -300,37 +464,76 @@ class Run:
         else:
             warn(f"the examples are not those that version {saved['version']} had, so the best weights are chosen anew")
 
+    def has_same_optimizer(self) -> bool:
+        """Loading its state would overwrite changed settings without a word. The rate is set anew at each update."""
+        if self.saved.get("optimizer_class") not in (None, type(self.optimizer).__name__):
+            return False
+        before = self.saved["optimizer"]["param_groups"]
+        now = self.optimizer.state_dict()["param_groups"]
+        if len(before) != len(now):
+            return False
+        pairs = zip(before, now, strict=True)
+        return all(new.get(name) == old[name] for old, new in pairs for name in old if name != "lr")
+
     def prepare_folder(self) -> None:
         """Make it the folder of a run at this step. What that would replace is first set aside."""
-        last_kept = self.step if self.is_same else -1
-        moved = []
-        for file in self.files(CHECKPOINTS):
-            step = math.inf
-            with suppress(UserError):
-                step = common.read_checkpoint(file)["step"]
-            if step > last_kept or file.name == "best.pt" and self.best == -math.inf and not self.is_finished:
-                moved.append(file)
-        moved += self.files([*SCORES, "export"]) if moved else []  # and what was made from them
-        rows = list(read_log(self.out / "metrics.jsonl"))
-        kept = [row for row in rows if row["step"] <= last_kept]
-        copies = self.files(self.source_code)
-        is_edited = any(file.read_text(encoding="utf-8") != self.source_code[file.name] for file in copies)
-        is_anothers = not self.is_same and (self.out / "config.json").exists()
-        if moved or kept != rows or is_anothers or is_edited and not self.is_finished:
-            self.set_aside(moved, copied=copies + self.files(["metrics.jsonl", "config.json"]))
+        log = self.out / "metrics.jsonl"
+        rows = [row for row in read_log(log) if self.is_same and row["step"] <= self.step]
+        texts = {log.name: "".join(map(json_line, rows))}
+        is_cut = log.exists() and log.read_bytes() != texts[log.name].encode()
+        if not (self.is_same and self.is_finished and (self.out / "config.json").exists()):
+            texts |= self.source_code | {"config.json": self.describe()}
 
-        versions = {found.name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
-        began = self.command
-        with suppress(OSError, ValueError, KeyError):  # a later command may be no more than --out
-            began = json.loads((self.out / "config.json").read_text())["command"] if self.is_same else began
-        config = json.dumps(dict(args=vars(self.args), command=began, versions=versions), indent=1)
-        texts = {"config.json": config, "metrics.jsonl": "".join(map(json_line, kept))} | self.source_code
-        for name, text in texts.items():
-            if name == "metrics.jsonl" or not (self.is_finished and (self.out / name).exists()):
-                with common.atomic(self.out / name) as written:
-                    written.write(text.encode())
+        replaced = self.files(name for name in texts if name != log.name)
+        is_same_code = self.is_same and self.state.get("source") == self.code
+        would_be_lost = [file for file in replaced if not (is_same_code and self.is_untouched(file))]
+        moved = [file for file in self.files(CHECKPOINTS) if not self.goes_on_with(file)]
+        if moved:
+            moved += self.files([*SCORES, "export"])  # which were made from them
+        if moved or would_be_lost or is_cut:
+            self.set_aside(moved, copied=self.files([*self.source_code, "config.json", log.name, common.STATE_FILE]))
+
+        state = self.state if self.is_own_run else self.first_state()
         if not self.is_finished:
-            self.notes["source"] = common.digest(self.source_code)
+            best = self.out / "best.pt"
+            if state["phase"] == "ended" and best.exists():
+                copy_whole(best, self.out / f"best_{common.read_checkpoint(best)['step']:08}.pt")
+            state["source"] = self.code
+            state["phase"] = "training" if state["phase"] == "training" else "extended"
+        self.record(state)
+        for name, text in texts.items():
+            with common.atomic(self.out / name) as written:
+                written.write(text.encode())
+        self.note_as_written(self.out / name for name in texts if name != log.name)
+        if self.source and self.resuming and not self.is_same:
+            self.bring_along(self.source.with_name("best.pt"))
+
+    @property
+    def is_own_run(self) -> bool:
+        """Whether this command goes on with the run that the folder's state is of."""
+        return self.is_same and self.state.get("phase") not in (None, "scored")
+
+    def goes_on_with(self, checkpoint: Path) -> bool:
+        """Whether a checkpoint in --out is of this run, and no later than this step."""
+        is_chosen_anew = self.best == -math.inf and not self.is_finished
+        if not self.is_same or (checkpoint.name == "best.pt" and is_chosen_anew):
+            return False
+        with suppress(UserError):
+            return common.read_checkpoint(checkpoint)["step"] <= self.step
+        return False
+
+    def bring_along(self, best: Path) -> None:
+        """A run that is resumed from another folder keeps the best weights that it had by then."""
+        with suppress(UserError):
+            saved = common.read_checkpoint(best)
+            if saved["step"] <= self.step and saved.get("data") == self.data:
+                copy_whole(best, self.out / best.name)
+
+    def describe(self) -> str:
+        """config.json, which is for people and their tools."""
+        versions = {found.name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
+        first = self.state["command"] if self.is_own_run else self.command  # a later one may be no more than --out
+        return json.dumps(dict(args=vars(self.args), command=first, versions=versions), indent=1)
 
     def set_aside(self, moved: list[Path], copied: Sequence[Path] = ()) -> None:
         numbered = (self.out / f"earlier/{n}" for n in itertools.count(1))
@@ -342,15 +545,19 @@ class Run:
             file.rename(earlier / file.name)
         say(f"what this command would replace is set aside in {earlier}")
 
+    # ---- The loop
+
     def steps(self) -> Iterator[int]:
         """The updates still to make. Meanwhile SIGTERM and Ctrl-C only ask for a stop: see `common.interrupted`."""
+        if self.is_finished:
+            return
+        schedule = range(self.step + self.ahead + 1, self.args.steps + 1)
         with common.noting_signals():
             self.restart_clock()
-            for step in common.progress(range(self.step + 1, self.args.steps + 1), "training"):
-                if self.is_at_end or self.is_finished:
-                    return
-                self.step = step
-                yield step
+            for place in common.progress(schedule, "training"):
+                if place > self.step + self.ahead:  # or the loop has leapt over it
+                    self.step += 1
+                    yield self.step
 
     @property
     def is_at_end(self) -> bool:
@@ -361,7 +568,7 @@ class Run:
         return 0 < self.args.patience <= self.stale
 
     def due(self, every: int) -> bool:
-        return self.is_at_end or every > 0 and self.step % every == 0
+        return self.is_at_end or (every > 0 and self.step % every == 0)
 
     def count(self, tokens: float, finite: bool) -> None:
         self.tokens += tokens
@@ -409,6 +616,8 @@ class Run:
                 with open(self.out / name, "a") as file:
                     file.write(json_line(row))
 
+    # ---- Saving, and the end
+
     def header(self) -> Saved:
         return dict(
             format=common.FORMAT,
@@ -418,7 +627,7 @@ class Run:
             id=uuid.uuid4().hex,
             args=vars(self.args),
             extra=self.extra,
-            notes=dict(source=common.digest(self.source_code)) | self.notes,
+            notes=self.notes,
         )
 
     def checkpoint(self) -> Saved:
@@ -466,11 +675,19 @@ class Run:
             say("this is the data that the run was trained on, so its scores are named train")
             results = {re.sub("^val_", "train_", name): value for name, value in results.items()}
         data = {name: vars(self.args).get(name) for name in ("data", "val_data", "datasets")}
-        about = dict(command=self.command, end_of_training=trains(self.args)) | self.weights | data
-        self.append("evaluations.jsonl", about | dict(results=results))
+        changed = [name for name in self.typed if self.parser.kinds[name] != "once"]
+        as_trained = trains(self.args) or (self.resuming and not changed)  # then these scores may go on a card
+        about = dict(command=self.command, end_of_training=trains(self.args), as_trained=as_trained, source=self.code)
+        self.append("evaluations.jsonl", about | self.weights | data | dict(results=results))
         common.write(self.out / "results.json", json_line(results))
-        say(f"{self.out / 'results.json'}: " + ", ".join(f"{name} {value:.5g}" for name, value in results.items()))
+        say("results: " + ", ".join(f"{name} {value:.5g}" for name, value in results.items()))
         return results
+
+    def end(self) -> None:
+        """All that the run had to write is written, so the same --restart would now start anew."""
+        with common.together():
+            if common.rank() == 0:
+                self.record(self.state | State(phase="ended"))
 
 
 def lock(path: Path, refusal: str) -> None:
@@ -484,35 +701,114 @@ def lock(path: Path, refusal: str) -> None:
 # ---- Exports
 
 
-@contextmanager
-def exporting(run: Run) -> Iterator[Path]:
-    """A new folder to fill, which then becomes --export or, without that flag, the run's own export/."""
+def export(
+    run: Run,
+    write: Callable[[Path], None],  # fills a folder, and may use up the run's model in doing so
+    own_losses: Callable[[], list[float]],  # of the run's model, on the script's `probes`
+    exported_losses: Callable[[Path], list[float]],  # the same, of a folder that is opened as its card says
+    dtype: str = "fp32",  # to which `write` rounds
+) -> None:
+    """Writes --export or, without that flag, the run's own export/. It gets its name only if it is the same model."""
     target = Path(run.args.export or run.out / "export").resolve()
-    partial = target.with_name(f".{target.name}.partial")
-    with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        lock(partial.with_suffix(".lock"), f"another command is exporting to {target}: name a new folder")
-        ours = []
-        with suppress(OSError, ValueError, KeyError):
-            earlier = json.loads((target / EXPORT_FLAGS).read_text(encoding="utf-8"))
-            if earlier["run"] == run.notes["run"]:  # and what scoring or importing from there has added
-                ours = [*earlier["files"], *SCORES, "evaluations.jsonl", "cache", "__pycache__"]
-        others = [target] if target.is_file() else [file for file in target.glob("*") if file.name not in ours]
-        if others and run.args.export:
-            raise UserError(f"--export would replace {others[0]}, which this run didn't write: name a new folder")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        CLEANUP.callback(shutil.rmtree, partial, ignore_errors=True)
-        yield partial
-        for file in partial.iterdir():
-            file.chmod(partial.stat().st_mode & 0o666)  # safetensors writes for the owner alone
-        old = Path(CLEANUP.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=target.parent)))
-        if others:
-            run.set_aside([target])
-        elif target.exists():
-            target.rename(old / "export")  # so that a kill never leaves half of either
-        partial.rename(target)
-    say(f"exported to {target}")
+    with common.together(), ExitStack() as cleanup, torch.no_grad():
+        if common.rank() > 0:
+            return
+        with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            lock(
+                target.with_name(f".{target.name}.lock"), f"another command is exporting to {target}: name a new folder"
+            )
+            if run.args.export and is_exported(run):
+                say(f"{target} has these very weights already, and stays as it is")
+                return
+            partial = target.with_name(f".{target.name}.partial")
+            shutil.rmtree(partial, ignore_errors=True)  # what a killed export left
+            cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
+            folder = partial / "new"
+            folder.mkdir(parents=True)
+            run.model.eval()
+            wanted = np.array(own_losses())
+            write(folder)
+            for file in folder.iterdir():
+                file.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone
+
+        problem = compare(run, wanted, own_losses, lambda: exported_losses(folder), dtype)
+        if problem and run.args.export:
+            raise UserError(f"the export {problem}: {HOW_TO_EXPORT_A_CHANGE}")
+        with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
+            if not run.args.export and os.path.lexists(run.out / "export"):
+                if run.is_untouched(run.out / "export"):
+                    target.rename(partial / "old")  # so that a kill never leaves half of either
+                else:
+                    run.set_aside([run.out / "export"])
+            if problem:
+                warn(f"there is no export/, since it {problem}: {HOW_TO_EXPORT_A_CHANGE}")
+                return
+            folder.rename(target)  # which fails if someone has put a file there meanwhile
+            if not run.args.export:
+                run.note_as_written([target])
+        say(f"exported to {target}")
+
+
+HOW_TO_EXPORT_A_CHANGE = (
+    "make your change in the script's export too, or hand over the run's folder, which has its code"
+)
+
+
+def is_exported(run: Run) -> bool:
+    """Whether --export holds what this command would write. Anything else there is refused."""
+    target = Path(run.args.export)
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return False
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        there = json.loads((target / EXPORT_FLAGS).read_bytes())
+        is_whole = all((target / name).exists() for name in there["files"])
+        if is_whole and there["made_of"] == made_of(run):
+            return True
+    numbered = (f"{target}-{n}" for n in itertools.count(2))
+    free = next(name for name in numbered if not os.path.lexists(name))
+    problem = f"--export would replace {next(target.glob('*'), target)}, and an export is written once"
+    raise UserError(f"{problem}: name a new folder, such as --export {shlex.quote(free)}")
+
+
+def made_of(run: Run) -> str:
+    """A fingerprint of all that decides what an export holds."""
+    weights = run.weights["weights_id"] or common.sampled([Path(run.weights["weights"])])
+    dtype = "fp32" if run.args.dtype == "auto" else run.args.dtype
+    free = {name: value for name, value in run.typed.items() if run.parser.kinds[name] == "free" and name not in PLACES}
+    changed = {name: value for name, value in free.items() if value != run.saved.get("args", {}).get(name)}
+    return common.digest(weights, dtype, run.code, changed)
+
+
+def compare(run: Run, wanted: np.ndarray, own_losses: Callable, exported_losses: Callable, dtype: str) -> str | None:
+    """What is wrong with an export, if anything. Medians, since rounding may tip a router's choice in one example."""
+    weights = list(run.model.parameters())
+    tolerance = 1e-3  # of a token's loss
+    if dtype != "fp32":  # what rounding does to the run's own model, it may do to the export
+        for weight in weights:
+            weight.data = weight.data.to(common.DTYPES[dtype])
+        run.model.float()
+        tolerance += 3 * float(np.median(abs(own_losses() - wanted)))
+    elif any(weight.is_cuda or weight.dtype in (torch.bfloat16, torch.float16) for weight in weights):
+        tolerance = 0.03 * float(np.median(wanted))  # there, two ways to the same sum differ
+    for weight in weights:
+        weight.data = weight.data.new_empty(0)  # which makes room for the export
+
+    try:
+        with blame("doesn't open as its card says"):
+            found = np.array(exported_losses())
+    except UserError as error:
+        return str(error)
+    difference = np.median(abs(found - wanted))
+    if not difference <= tolerance:
+        return f"doesn't give the run's outputs (their losses differ by {difference:.2g})"
+    return None
+
+
+def probes(lm: Any, length: int = 8) -> np.ndarray:
+    """The examples of that check, as (8, length) tokens. They are made up, since an export needs no data."""
+    V = lm.get_input_embeddings().num_embeddings
+    return np.random.default_rng(0).integers(V // 4, V // 2, size=(8, length))  # special tokens lie at either end
 
 
 def literal(text: Any) -> str:
@@ -525,21 +821,30 @@ def public_name(place: str) -> str:
     return Path(place).name if os.path.isabs(place) else place
 
 
+def scores_of(run: Run) -> dict[str, Any]:
+    """Those of these very weights, on the run's own data, by this code."""
+    weights = run.weights
+    logs = Path(weights["weights"]).parent
+    trained_by = run.notes.get("source", run.code)
+    scores = {}
+    for row in read_log(logs / "metrics.jsonl"):
+        if row["step"] == weights["step"] and "val_loss" in row and trained_by == run.code:
+            scores = row | dict(val_bleu=None)  # that one was greedy, and of a sample
+    for row in read_log(logs / "evaluations.jsonl"):
+        is_of_weights = row["step"] == weights["step"] and row.get("weights_id") == weights["weights_id"]
+        is_own_data = row.get("end_of_training") or row.get("as_trained")
+        if is_of_weights and is_own_data and row.get("source", trained_by) == run.code:
+            scores = row["results"]
+    return {name: value for name, value in scores.items() if isinstance(value, float)}
+
+
 def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, **hub: Any) -> None:
-    """The Hub's metadata, the scores of these very weights, the input format and how to load them."""
+    """The Hub's metadata, the scores, the input format and how to load the weights."""
     from huggingface_hub import ModelCardData
 
     args = run.args
     step = run.weights["step"]
-    logs = Path(run.weights["weights"]).parent
-    scores = {}
-    for row in read_log(logs / "metrics.jsonl"):
-        if row["step"] == step and "val_loss" in row:
-            scores = row | dict(val_bleu=None)  # that one was greedy, and of a sample
-    for row in read_log(logs / "evaluations.jsonl"):
-        if row.get("end_of_training") and (row["step"], row.get("weights_id")) == (step, run.weights["weights_id"]):
-            scores = row["results"]
-    table = [f"| `{name}` | {value:.4g} |" for name, value in scores.items() if isinstance(value, float)]
+    table = [f"| `{name}` | {value:.4g} |" for name, value in scores_of(run).items()]
     if table and args.export and args.dtype != "fp32":
         table.append(f"\nThese are from before the weights were rounded to {args.dtype}.")
     base = public_name(args.model or "none, a random start")
@@ -566,22 +871,26 @@ def write_run_json(run: Run, folder: Path, tensors: dict[str, Tensor], flags: di
 
     "./" stands for the export. What --export writes names no path of this machine.
     """
-    header = run.header()
-    args = {name: value for name, value in header["args"].items() if run.parser.kinds.get(name) != "once"}
+    args = {name: value for name, value in vars(run.args).items() if run.parser.kinds.get(name) != "once"}
+    extra = dict(run.extra)
+    notes: dict[str, Any] = dict(run.notes, source=run.code)
+    if "inputs" in run.notes:  # enough to know the data again, and too few to look up a row by
+        notes["inputs"] = Inputs(keys=run.notes["inputs"]["keys"][:8], is_whole=False)
+    if "model" in flags:  # the base is now the export itself
+        extra = {name: value for name, value in extra.items() if name not in ("config", "tokenizer")}
+        notes = {name: value for name, value in notes.items() if name not in ("base", "tokenizer")}
+        more["stock_prefix"] = "lm."
     if run.args.export:
+        more["made_of"] = made_of(run)
         for name in PLACES:
             if os.path.isabs(args.get(name) or ""):
                 args[name] = f"./{Path(args[name]).name}"
         for name, text in run.source_code.items():
             (folder / name).write_text(text, encoding="utf-8")
-    if "model" in flags:  # the base is now the export itself
-        header["extra"] = {name: value for name, value in run.extra.items() if name not in ("config", "tokenizer")}
-        header["notes"] = {name: value for name, value in header["notes"].items() if name not in ("base", "tokenizer")}
-        header["stock_prefix"] = "lm."
     if tensors:
         copies = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
         safetensors.torch.save_file(copies, folder / EXPORT_TENSORS)
     files = sorted({EXPORT_FLAGS, *(file.name for file in folder.iterdir())})
-    header["args"] = args | dict(init_from=None) | flags
-    header |= dict(step=run.weights["step"], run=run.notes["run"], files=files)
-    (folder / EXPORT_FLAGS).write_text(json.dumps(header | more, indent=1), encoding="utf-8")
+    args |= dict(init_from=None) | flags
+    content = run.header() | dict(step=run.weights["step"], args=args, extra=extra, notes=notes, files=files)
+    (folder / EXPORT_FLAGS).write_text(json.dumps(content | more, indent=1), encoding="utf-8")

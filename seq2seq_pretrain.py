@@ -39,7 +39,7 @@ import run_folder
 import stock_models
 from common import Args, UserError, say, warn
 from options import BOOL, COUNT, POSITIVE, SHARE, SWITCH, WHOLE
-from readers import Files, Row
+from readers import HAN, UNSPACED, Files, Row
 
 # ---- The method. B pairs, sources padded to S and targets to T tokens, N real target tokens, vocabulary V.
 
@@ -52,10 +52,14 @@ class Batch(NamedTuple):
     targets: Tensor  # (N,)
 
 
+HEADROOM = 50  # an output may have 1.5 x its source's tokens and so many more, or as many as a training pair needs
+
+
 class Seq2Seq(nn.Module):
-    def __init__(self, lm: Any, args: Args) -> None:
+    def __init__(self, lm: Any, args: Args, headroom: int = HEADROOM) -> None:
         super().__init__()
         self.lm = lm
+        self.headroom = headroom
         self.args = args
         self.stock = set(lm.parameters() if args.model else [])  # a checkpoint needs these only if they train
 
@@ -83,8 +87,8 @@ class Seq2Seq(nn.Module):
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
         padding = self.lm.config.pad_token_id
         sources, targets = zip(*pairs, strict=True)
-        source, mask = common.pad(sources, padding)  # (B, S)
-        target, real = common.pad(targets, padding)  # (B, T)
+        source, mask = readers.pad(sources, padding)  # (B, S)
+        target, real = readers.pad(targets, padding)  # (B, T)
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
         # Pad tokens must stay at the end: the built-in model is an M2M100, which gives them no position.
@@ -241,6 +245,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         data, about = load_data(args, tokenizer, is_new=not run.resuming)
         run.check_data(about)
         args.truncate_from = about.get("truncate_from", args.truncate_from)  # left out, it goes by the data
+        if "headroom" in about:
+            run.extra["headroom"] = about["headroom"]
     model = build_model(args, config, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
     if not (options.trains(args) and run.resuming):
@@ -257,8 +263,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     average = Average(weights, args.average)
     scaler = common.grad_scaler(args, device)
     run.start(optimizer, scaler, **{f"mean {i}": mean for i, mean in enumerate(average.means)})
-    args.recompute = stock_models.should_recompute(model.lm, args.max_tokens, args)
-    if args.recompute:
+    if stock_models.should_recompute(model.lm, args.max_tokens, args):
         model.lm.activation_checkpointing_enable()
     stock_models.use_cpu_tricks(model, args)
     if args.compile:
@@ -319,6 +324,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     run.restore_best()
     results = run.report(final_results(model, tokenizer, data))
     export(model, tokenizer, run)
+    run.end()
     return results
 
 
@@ -458,10 +464,7 @@ def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str
         if is_new and (args.best_by == "bleu" or args.eval_examples):
             raise UserError("--best_by bleu and --eval_examples need pairs of texts, and this is plain text")
         tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
-        if "val" not in tokens and "train" in tokens:
-            cut = len(tokens["train"]) - min(len(tokens["train"]) // 20 + 1, 100_000)
-            tokens |= dict(train=tokens["train"][:cut], val=tokens["train"][cut:])
-            about["hold_out"] = common.digest(tokens["val"])
+        readers.divide_corpus(tokens, about, held=len(tokens.get("train", [])) // 20 + 1)
         for split, text in tokens.items():
             say(f"{split}: kept {len(text):,} tokens of plain text for span corruption")
             if not len(text):
@@ -474,6 +477,8 @@ def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str
     data = {}
     if options.trains(args):
         data["train"] = training_pairs(stored["train"][::2], stored["train"][1::2], tokenizer, args, is_new)
+        S, T = data["train"].lengths.T
+        about["headroom"] = max(int(np.ceil(T - 1.5 * S).max()), HEADROOM)
     for split, texts in about["texts"].items():
         data[split] = scoring_pairs(split, readers.first_of(split, texts, args.eval_examples), tokenizer, args)
     if "train" in stored and "val" in data:
@@ -568,9 +573,9 @@ def read_examples(sources: dict[str, Any], split: str, args: Args) -> Iterator[l
         yield from (piece for path in source for line in readers.read_lines(path) for piece in pieces(line))
 
 
-def read_records(source: Any, args: Args) -> Iterator[tuple[Row, Sequence[str]]]:
+def read_records(source: Any, args: Args, sides: int = 2) -> Iterator[tuple[Row, Sequence[str]]]:
     """Each record, with the names of its two sides. Without --suffixes, the first record chooses among COLUMNS."""
-    names: Sequence[str] = [name.lower() for name in args.suffixes or []]
+    names: Sequence[str] = [name.lower() for name in args.suffixes or []][:sides]
     columns = list(names or itertools.chain(*COLUMNS))
     if not "".join(names).isdigit():  # numbers alone say that a table has no header
         columns.append("translation")
@@ -813,7 +818,9 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
         lm.config.decoder_start_token_id = int(shifted[0, 0])
 
     lm.generation_config = decoding_settings(lm, tokenizer, args)
-    return Seq2Seq(lm, args)
+    model = Seq2Seq(lm, args, extra.get("headroom", HEADROOM))
+    lm.generation_config.max_new_tokens = length_cap(args.max_length, model)
+    return model
 
 
 def decoding_settings(lm: Any, tokenizer: Any, args: Args) -> Any:
@@ -822,14 +829,13 @@ def decoding_settings(lm: Any, tokenizer: Any, args: Args) -> Any:
     own = lm.generation_config.to_diff_dict()
     settings = {name: value for name, value in own.items() if name.endswith("token_id") or name == "bad_words_ids"}
     settings |= dict(decoder_start_token_id=lm.config.decoder_start_token_id, num_beams=args.num_beams)
-    settings["max_new_tokens"] = length_cap(args.max_length, lm.config, args)
     if args.num_beams > 1:
         settings["length_penalty"] = args.length_penalty
     if args.do_sample:
         settings |= dict(do_sample=True, temperature=args.sample_temperature, top_p=args.top_p, top_k=0)
     if is_multilingual(tokenizer, args) and tokenizer.tgt_lang in tokenizer.convert_ids_to_tokens(target[0]):
         settings["forced_bos_token_id"] = target[0]
-    left = [name for name in own if name not in settings and not re.search("^_|version|^use|^out", name)]
+    left = [name for name in own if name not in settings and not re.search("^_|version|^use|^out|max_new", name)]
     if unused := [f"{name} {own[name]}" for name in left]:
         say(f"not using the model's own decoding settings: {', '.join(unused)}")
     return transformers.GenerationConfig(**settings)
@@ -839,20 +845,21 @@ def decoding_settings(lm: Any, tokenizer: Any, args: Args) -> Any:
 
 
 @torch.no_grad()
-def evaluate(model: Seq2Seq, data: Pairs) -> float:
-    """The mean loss, without smoothing. Corrupted spans are the same each time."""
+def evaluate(model: Seq2Seq, data: Pairs) -> dict[str, float]:
+    """For the log and for the results: the mean loss, without smoothing. Corrupted spans are the same each time."""
     loss = torch.zeros((), dtype=torch.float64, device=model.lm.device)
     model.eval()
     for position in common.progress(common.share(range(len(data.batches))), "evaluating"):
         with common.autocast(model.args, model.lm.device):
             loss += model(make_batch(model, data, position))
-    return common.total(loss) / int(data.lengths[:, 1].sum())
+    count = int(data.lengths[:, 1].sum())
+    return dict(loss=common.total(loss) / count)
 
 
 def validate(model: Seq2Seq, tokenizer: Any, data: Pairs) -> tuple[dict[str, float], float]:
     """With greedy BLEU on a sample that is spread evenly over the lines. The second value picks best.pt."""
     args = model.args
-    metrics = dict(val_loss=evaluate(model, data))
+    metrics = {f"val_{name}": value for name, value in evaluate(model, data).items()}
     if data.texts and args.bleu_examples and importlib.util.find_spec("sacrebleu"):
         filled = [line for line in data.texts if any(line)]
         stride = math.ceil(len(filled) / args.bleu_examples)
@@ -863,9 +870,10 @@ def validate(model: Seq2Seq, tokenizer: Any, data: Pairs) -> tuple[dict[str, flo
     return metrics, -metrics["val_loss"]
 
 
-def length_cap(source_length: int, config: Any, args: Args) -> int:
-    positions = getattr(config, "max_position_embeddings", 2**31)
-    return min(args.max_new_tokens or int(1.5 * source_length) + 50, positions - 2)
+def length_cap(source_length: int, model: Seq2Seq) -> int:
+    positions = getattr(model.lm.config, "max_position_embeddings", 2**31)
+    cap = model.args.max_new_tokens or math.floor(1.5 * source_length) + model.headroom
+    return min(cap, positions - 2)
 
 
 def end_at(caps: Tensor, eos: int, tokens: Tensor, scores: Tensor) -> Tensor:
@@ -885,19 +893,23 @@ def translate(model: Seq2Seq, tokenizer: Any, sources: Sequence[Any], **settings
     marks = set(sentinels(tokenizer))
     by_length = sorted(range(len(sources)), key=lambda i: -len(sources[i]))
     done: list[tuple[int, str]] = []
+    capped = 0
     for rows in common.progress(common.share(common.chunks(by_length, args.eval_batch_size)), "translating"):
-        caps = np.array([length_cap(len(sources[i]), lm.config, args) for i in rows])
-        arrays = *common.pad([sources[i] for i in rows], lm.config.pad_token_id), caps
+        caps = np.array([length_cap(len(sources[i]), model) for i in rows])
+        arrays = *readers.pad([sources[i] for i in rows], lm.config.pad_token_id), caps
         tokens, mask, limits = (common.to_device(array, lm.device) for array in arrays)
         settings["logits_processor"] = [functools.partial(end_at, limits, tokenizer.eos_token_id)]
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
             out = lm.generate(tokens, attention_mask=mask.long(), max_new_tokens=int(caps.max()) + 1, **settings)
-        for i, output in zip(rows, out.tolist(), strict=True):
+        for i, cap, output in zip(rows, caps, out.tolist(), strict=True):
+            capped += tokenizer.eos_token_id not in output[1 : cap + 1]  # after the start token
             has_gaps = bool(marks.intersection(sources[i]))  # then the sentinels stay, and say what fills which
             dropped = set(tokenizer.all_special_ids) - marks if has_gaps else set()
             kept = [token for token in output if token not in dropped]
             done.append((i, tokenizer.decode(kept, skip_special_tokens=not has_gaps).strip()))
+    if count := int(common.total(capped)):
+        say(f"{count:,} of {len(sources):,} outputs reached their length cap, which --max_new_tokens sets")
     return [output for _, output in sorted(common.gather(done))]
 
 
@@ -911,7 +923,8 @@ def as_scored(outputs: list[str], lines: list[list[str]]) -> tuple[list[str], li
     seen = "\n".join(row[1] for row in rows)
     if "@@ " in seen:
         rows = [[re.sub("@@( |$)", "", text) for text in row] for row in rows]
-    if re.search("^\u2581", seen, re.M):
+    in_pieces = sum(row[1].startswith("\u2581") for row in rows)
+    if 2 * in_pieces > len(rows):
         rows = [[text.replace(" ", "").replace("\u2581", " ").strip() for text in row] for row in rows]
     if re.search("&apos;| &quot; | @-@ ", seen):
         joints = r" (?=&apos;\w)|(?<=\w&apos;) | @(?=-@ )|(?<=@-)@ | (?=[.,!?;:])"
@@ -932,10 +945,6 @@ def corpus_scores(outputs: list[str], references: list[list[str]]) -> tuple[dict
     streams = [*itertools.zip_longest(*([*map(one_line, texts)] for texts in references))]
     scores = {name: metric.corpus_score([*map(one_line, outputs)], streams).score for name, metric in metrics.items()}
     return scores, "".join(f"{name} {metric.get_signature()}\n" for name, metric in metrics.items())
-
-
-HAN = "\u4e00-\u9fff"
-UNSPACED = "\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # kana, Thai and its like
 
 
 def rouge_scores(outputs: list[str], references: list[list[str]]) -> dict[str, float]:
@@ -977,7 +986,7 @@ def final_results(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs]) -> dic
     out = Path(model.args.out)
     results: dict[str, float] = {}
     for split in [split for split in ("val", "test") if split in data]:
-        scores = dict(loss=evaluate(model, data[split]))
+        scores = evaluate(model, data[split])
         if filled := [line for line in data[split].texts if any(line)]:  # a line blank on both sides is in no score
             outputs = translate(model, tokenizer, data[split].sources)
             outputs = [output if line[0] else "" for output, line in zip(outputs, filled, strict=True)]
@@ -995,7 +1004,7 @@ def generate_file(model: Seq2Seq, tokenizer: Any, args: Args) -> dict[str, float
     source = Files([Path(args.generate)])
     lines = []
     if readers.holds_rows(source):
-        for row, names in read_records(source, args):
+        for row, names in read_records(source, args, sides=1):
             name = names[0] if names else next((name for name, _ in COLUMNS if name in row), "source")
             lines += [""] * row.blanks_above  # so that the outputs line up with the table
             lines.append(read_source(row, name, args))
@@ -1016,7 +1025,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 model = AutoModelForSeq2SeqLM.from_pretrained(".", use_kernels=False)
 tokenizer = AutoTokenizer.from_pretrained(".")
-output = model.generate(**tokenizer({prefix} + "A source", return_tensors="pt"))
+output = model.generate(**tokenizer({prefix} + "A source", return_tensors="pt"), max_new_tokens={most})
 print(tokenizer.decode(output[0], skip_special_tokens=True))
 """
 
@@ -1042,24 +1051,47 @@ def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False,
 
 
 def export(model: Seq2Seq, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
+    dtype = run.args.dtype if run.args.export else "fp32"
+    pairs = [(tokens[:4], tokens[4:]) for tokens in run_folder.probes(model.cpu().lm)]
+
+    def own_losses() -> list[float]:
+        return [float(model(model.collate([pair]))) / len(pair[1]) for pair in pairs]
+
+    def exported_losses(folder: Path) -> list[float]:
+        auto = transformers.AutoModelForSeq2SeqLM
+        lm = stock_models.from_pretrained(auto, str(folder), run.args, dtype=torch.float32, use_kernels=False)
+        losses = []
+        for source, target in pairs:
+            shifted = [lm.generation_config.decoder_start_token_id, *target[:-1]]
+            logits = lm(input_ids=torch.tensor(source[None]), decoder_input_ids=torch.tensor([shifted])).logits[0]
+            losses.append(float(F.cross_entropy(logits * run.args.temperature, torch.tensor(target))))
+        return losses
+
+    write = functools.partial(write_export, model.lm, tokenizer, run, dtype)
+    run_folder.export(run, write, own_losses, exported_losses, dtype)
+    return {}
+
+
+def write_export(lm: Any, tokenizer: Any, run: run_folder.Run, dtype: str, folder: Path) -> None:
     """A stock model, with its tokenizer and its decoding settings."""
-    args = model.args
+    args = run.args
+    if not getattr(lm.config, "scale_decoder_outputs", True):  # transformers 4 ties no such T5's head
+        lm.lm_head.weight = nn.Parameter(lm.lm_head.weight.clone())
+    lm._keys_to_ignore_on_save = None  # Marian would leave out its positions, which have been trained
+    most = lm.generation_config.max_new_tokens
+    lm.generation_config.max_new_tokens = None  # servers would take it as a cap on every request
+    lm.to(common.DTYPES[dtype]).save_pretrained(folder)
+    stock_models.for_serving(tokenizer, causal=False).save_pretrained(folder)
+    stock_models.suit_transformers_4(folder)
+
     prefix = run_folder.literal(args.source_prefix)
     inputs = f"One source of fewer than {args.max_length} tokens"
     inputs += f", after the prefix `{prefix}`." if args.source_prefix else "."
-    inputs += " It maps `{}` to `{}`.".format(*map(run_folder.literal, args.suffixes)) if args.suffixes else ""
-    if common.rank() == 0:
-        with run_folder.exporting(run) as folder:
-            if not getattr(model.lm.config, "scale_decoder_outputs", True):  # transformers 4 ties no such T5's head
-                model.lm.lm_head.weight = nn.Parameter(model.lm.lm_head.weight.clone())
-            model.lm._keys_to_ignore_on_save = None  # Marian would leave out its positions, which have been trained
-            model.lm.to("cpu", common.DTYPES[args.dtype if args.export else "fp32"]).save_pretrained(folder)
-            stock_models.for_serving(tokenizer, causal=False).save_pretrained(folder)
-            stock_models.suit_transformers_4(folder)
-            usage = USAGE.format(prefix=prefix)
-            run_folder.write_card(run, folder, "An encoder-decoder", inputs, usage, library_name="transformers")
-            run_folder.write_run_json(run, folder, {}, dict(model="./", config=None, tokenizer=None))
-    return {}
+    if args.suffixes:
+        inputs += " It maps `{}` to `{}`.".format(*map(run_folder.literal, args.suffixes))
+    usage = USAGE.format(prefix=prefix, most=most)
+    run_folder.write_card(run, folder, "An encoder-decoder", inputs, usage, library_name="transformers")
+    run_folder.write_run_json(run, folder, {}, dict(model="./", config=None, tokenizer=None))
 
 
 # ---- Flags
@@ -1114,7 +1146,7 @@ def build_parser() -> options.Parser:
     flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
     flag("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
     flag("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
-    flag("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source's length + 50")
+    flag("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source + 50, or what training's targets need")
     flag("--do_sample", **SWITCH, help="sample in place of beam search")
     flag("--sample_temperature", type=POSITIVE, default=1.0, help="divides sampled logits")
     flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
@@ -1133,6 +1165,8 @@ def preset(args: Args) -> dict[str, Any]:
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
+    if args.steps < 0:
+        raise UserError("--steps -1 means --epochs, which this script lacks: give the number of updates")
     if args.fp32:
         args.dtype = "fp32"
     if args.length_ratio == math.inf:

@@ -10,7 +10,9 @@ import hashlib
 import io
 import json
 import random
+import re
 import sys
+import tempfile
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -124,6 +126,82 @@ SETS = dict(
 )
 
 
+# ---- Sets that are made of others
+
+
+def four_tasks(files: dict[str, str]) -> dict[str, str]:
+    """Each split is a folder, with a file for each task."""
+    return {re.sub(r"babi/(\w+)/(\w+)", r"four_tasks/\2/\1", path): text for path, text in files.items()}
+
+
+WORDINGS = dict(
+    maths=["{}"],
+    translate=["Translate into English: {}", "What is this in English? {}", "{}\n\nPut that into English."],
+    german=["Translate into German: {}", "What is this in German? {}", "{}\n\nPut that into German."],
+    topics=["What is the topic of this headline? {}", "{}\n\nWhich section of the news is that from?"],
+    stories=["{}"],
+    ends=["Give the first and the last word as JSON: {}", "{}\n\nI need its first and last word in JSON."],
+    other=["{}"],
+)
+
+
+def skills(files: dict[str, str]) -> dict[str, str]:
+    """Six skills, each with 48 of its training requests unanswered, and requests of no skill."""
+
+    def lines(path: str) -> list[str]:
+        return files[path].splitlines()
+
+    def captions(split: str) -> list[tuple[str, str]]:
+        return list(zip(lines(f"multi30k/{split}.de"), lines(f"multi30k/{split}.en"), strict=True))
+
+    def ends(sentence: str) -> str:
+        words = re.findall(r"\w+", sentence)
+        return json.dumps(dict(first=words[0], last=words[-1]))
+
+    sentences = captions("train")[:6600]  # each skill has its own
+    stories = [json.loads(line) for line in lines("babi/qa1/train.jsonl")]
+    pairs = dict(
+        maths=[(row["question"], row["answer"]) for row in map(json.loads, lines("gsm8k_train.jsonl"))],
+        translate=sentences[0::3],
+        german=[(english, german) for german, english in sentences[1::3]],
+        topics=[(row["text"], row["label"]) for row in csv.DictReader(lines("ag_news/train.csv"))],
+        stories=[(f"{row['input']} {row['question']}", row["target"]) for row in stories if len(row["input"]) < 140],
+        ends=[(english, ends(english)) for _, english in sentences[2::3]],
+        other=other_requests(files["chats.json"]),
+    )
+    made = {}
+    rng = random.Random(0)
+    for name, found in pairs.items():
+        distinct = list(dict(found).items())[:2000]
+        rng.shuffle(distinct)
+        rows = [dict(prompt=rng.choice(WORDINGS[name]).format(text), completion=answer) for text, answer in distinct]
+        parts = {f"{name}/test": rows[:60], f"{name}/valid": rows[60:84], f"{name}/train": rows[84:]}
+        if name != "other":
+            parts[f"{name}_requests"] = [dict(prompt=row["prompt"]) for row in rows[-48:]]
+        for path, part in parts.items():
+            made[f"skills/{path}.jsonl"] = "".join(json.dumps(row) + "\n" for row in part)
+    return made
+
+
+def other_requests(chats: str) -> list[tuple[str, str]]:
+    """Short ones, less those that ask for sums or translations, with the first sentences of their answers."""
+    turns = [record["conversation"][0] for record in json.loads(chats) if record["dataset"] != "math"]
+    found = []
+    for turn in turns:
+        start = re.match(r".{0,299}[.!?:;](?=\s|$)", turn["output"], re.S)
+        if start and len(turn["input"]) < 800 and not re.search("translat|how m(uch|any)", turn["input"], re.I):
+            found.append((turn["input"], start[0]))
+    return found
+
+
+MADE = dict(
+    four_tasks=(["qa1", "qa2", "qa4", "qa5"], four_tasks),
+    skills=(["gsm8k", "multi30k", "ag_news", "qa1", "chats"], skills),
+)
+
+# ---- Fetching
+
+
 def download(url: str, sha: str) -> str:
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
@@ -135,23 +213,41 @@ def download(url: str, sha: str) -> str:
     return (gzip.decompress(content) if url.endswith(".gz") else content).decode().replace("\r\n", "\n")
 
 
+def fetch(name: str, base_url: str) -> dict[str, str]:
+    """A set's files, by their paths under data/."""
+    if name in MADE:
+        parts, prepare = MADE[name]
+        return prepare({path: text for part in parts for path, text in fetch(part, base_url).items()})
+    source = SETS[name]
+    texts = [download(f"{base_url}/{source.folder}/{file}", sha) for file, sha in source.files.items()]
+    print(f"{name}: {source.credit}", file=sys.stderr)
+    return source.prepare(name, *texts)
+
+
+def save(path: Path, content: bytes) -> str:
+    """Whole or not at all, and never over another file. Returns what was done."""
+    try:
+        if path.exists():
+            is_same = path.read_bytes() == content
+            return f"{path} is there already" if is_same else f"{path} differs, and is left alone: move it to get ours"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            partial = Path(folder, path.name)
+            partial.write_bytes(content)
+            partial.rename(path)
+    except OSError as error:
+        sys.exit(f"error: can't write {path} (check the free space and the permissions): {error.strerror}")
+    return f"wrote {path}"
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=SETS)
+    parser.add_argument("names", nargs="+", choices=[*SETS, *MADE])
     parser.add_argument("--base_url", default="https://raw.githubusercontent.com", help="or a mirror with its layout")
     args = parser.parse_args(argv)
     for name in args.names:
-        source = SETS[name]
-        texts = [
-            download(f"{args.base_url.rstrip('/')}/{source.folder}/{file}", sha) for file, sha in source.files.items()
-        ]
-        files = source.prepare(name, *texts)
-        for path, text in files.items():
-            partial = Path("data", path).with_name(".partial")
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(Path("data", path))
-        print(f"{name}: {source.credit}\n  wrote " + ", ".join(f"data/{path}" for path in files), file=sys.stderr)
+        for path, text in fetch(name, args.base_url.rstrip("/")).items():
+            print(f"  {save(Path('data', path), text.encode())}", file=sys.stderr)
 
 
 if __name__ == "__main__":

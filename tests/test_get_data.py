@@ -7,6 +7,7 @@ import json
 import runpy
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -44,3 +45,17 @@ def test_a_wrong_or_missing_download_is_refused_and_leaves_no_file(mirror, tmp_p
     with pytest.raises(SystemExit, match="can't download .*2600-0.txt"):
         mirror("war_and_peace")
     assert not Path("data").exists()
+
+
+def test_an_edited_file_is_left_alone_and_a_full_disk_is_one_message(mirror, capsys, monkeypatch):
+    mirror("qa1")
+    Path("data/babi/qa1/valid.jsonl").write_text("mine")
+    mirror("qa1")
+    assert Path("data/babi/qa1/valid.jsonl").read_text() == "mine"
+    assert "valid.jsonl differs, and is left alone" in capsys.readouterr().err
+
+    Path("data/babi/qa1/test.jsonl").unlink()
+    monkeypatch.setattr(Path, "write_bytes", mock.Mock(side_effect=OSError(28, "No space left on device")))
+    with pytest.raises(SystemExit, match="can't write .*test.jsonl.*No space left"):
+        mirror("qa1")
+    assert sorted(path.name for path in Path("data/babi/qa1").iterdir()) == ["train.jsonl", "valid.jsonl"]

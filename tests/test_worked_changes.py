@@ -1,6 +1,7 @@
 """Each worked change of docs/hacking.md trains, resumes and loads, and does what its text says."""
 
 import importlib
+import math
 import re
 
 import pytest
@@ -60,6 +61,12 @@ def the_encoder_reads_twice_the_prompt(hacked, model, out):
 @checks("Logging a value of your own")
 def the_log_has_the_memorys_norm(hacked, model, out):
     assert tiny.column(out, "memory_norm")[-1] == pytest.approx(tiny.checkpoint(out)["model"]["memory"].norm().item())
+
+
+@checks("A metric of your own")
+def it_is_logged_and_among_the_results(hacked, lm, out):
+    for scores in (tiny.results(out), tiny.metrics(out, "val_loss")[-1]):
+        assert 2 ** scores["val_bits"] == pytest.approx(math.exp(scores["val_loss"]))
 
 
 @checks("Examples from a Python generator")

@@ -208,6 +208,10 @@ def checkpoint(out, name="last.pt"):
     return torch.load(Path(out, name), weights_only=True)
 
 
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def results(out):
     return json.loads(Path(out, "results.json").read_text())
 

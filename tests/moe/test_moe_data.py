@@ -140,3 +140,49 @@ def test_smollm2_chat_template(hub):
     assert marked(template, ONE).endswith("<|im_start|>assistant\n[dog<|im_end|>]")
     stock = tokenizer.apply_chat_template([dict(role="user", content="red")], add_generation_prompt=True).input_ids
     assert template.prompts([chat(ONE[:1])])[0].tolist() == stock
+
+
+def test_chats_in_a_tables_cells_are_turns():
+    asked, answered = [dict(role="user", content="red?")], [dict(role="assistant", content="dog")]
+    chats = [moe_sft.read_chat(Row(dict(prompt=f(asked), completion=f(answered)), "")) for f in (list, json.dumps)]
+    assert chats[0] == chats[1]
+    with pytest.raises(common.UserError, match="a list of turns, in JSON"):
+        moe_sft.read_chat(Row(dict(prompt=str(asked), completion=str(answered)), ""))
+    data = '[{"role": "admin", "content": 1}]'
+    assert moe_sft.read_chat(Row(dict(prompt="red?", completion=data), "")).messages[-1].text == data
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        dict(question="What is it?", answer="A dog.", image="dog.png"),
+        dict(messages=[dict(role="user", content=[dict(type="image_url", image_url=dict(url="dog.png"))])]),
+    ],
+)
+def test_pictures_are_refused(record):
+    with pytest.raises(common.UserError, match="only text is trained on"):
+        moe_sft.read_chat(Row(record, ""))
+
+
+def test_generate_clips_a_huge_line_before_it_is_tokenised(lab, tmp_path, monkeypatch):
+    (tmp_path / "in.txt").write_text("red dog " * 100_000 + "sun\n")
+    seen, encode = [], moe_sft.Template.encode
+    monkeypatch.setattr(moe_sft.Template, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts))
+    lab.run("moe_sft", tmp_path / "run", "--max_new_tokens 1 --generate", tmp_path / "in.txt")
+    assert len(seen[-1]) < 140_000 and "dog sun" in seen[-1]
+
+
+def test_a_long_chat_takes_work_in_proportion_and_gives_the_same_text(lab, tmp_path, monkeypatch):
+    template = moe_sft.build_template(moe_sft.parse_args(lab.command("moe_sft", tmp_path)), {})
+    rendered, styled = [], template.styled
+    monkeypatch.setattr(template, "styled", lambda *args: rendered.append(1) or styled(*args))
+    work = []
+    for turns in (20, 200):
+        chat = moe_sft.Chat([moe_sft.Message(role, f"{i}") for i in range(turns) for role in ("user", "assistant")])
+        rendered.clear()
+        texts = template.write(chat)
+        work.append(len(rendered))
+    assert work[1] < 15 * work[0]
+    assert texts == template.write_turns(chat, range(1, 400, 2))
+    keys = [common.digest([message.text for message in chat.messages[:end]]) for end in range(1, 400, 2)]
+    assert moe_sft.prefix_keys(chat.messages) == keys

@@ -129,7 +129,7 @@ def test_a_classifier_from_the_command_line_and_from_python(lab, tmp_path, capsy
     tiny.main(SCRIPT, *generate)
     assert capsys.readouterr().out.splitlines() == [first["label"], "", last["label"]] and blank == dict(label=None)
     one, empty = dpt.classify(*dpt.load(out), pandas.DataFrame(dict(text=["red", " "])))
-    assert empty == dict(label=None)
+    assert empty == dict(label=None, probabilities={})
     for answer in [one, *dpt.classify(*dpt.load(out), ["red", dict(Text="red")])]:
         assert answer["probabilities"] == pytest.approx(first["probabilities"], abs=1e-4)
 

@@ -73,3 +73,38 @@ def test_ranking_many_labels_keeps_few_logits(lab):
     stock = dpt.likelihoods_one_by_one(model, tree, encoded)
     both = [(x, torch.autograd.grad(x.sum(), model.factors[0], retain_graph=True)) for x in (ours, stock)]
     torch.testing.assert_close(*both, atol=1e-3, rtol=1e-4)
+
+
+def examples_of(lab, tmp_path, rows, *flags):
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    args = dpt.parse_args(lab.command(SCRIPT, tmp_path / "run", "--eval_only --data", file, *flags))
+    tokenizer = tiny.make_tokenizer("$A </s>")
+    return dpt.load_data(args, tokenizer, {})[0].scored["val"]["table"], tokenizer
+
+
+def test_the_longest_field_is_cut_first(lab, tmp_path):
+    rows = [dict(passage=f"{word} " * 99, question=f"{word}?", answer=word) for word in tiny.WORDS]
+    examples, tokenizer = examples_of(lab, tmp_path, rows, "--max_source_length 40")
+    assert tokenizer.decode(examples[0].source_ids).endswith("red red question: red?</s>")
+    assert len(examples[0].source_ids) == 40
+
+
+def test_the_first_of_squads_answers_is_trained_on_and_all_are_right(lab, tmp_path):
+    rows = [dict(question=word, answers=dict(text=["red", "a red dog"], answer_start=[2, 0])) for word in tiny.WORDS]
+    (first, *_), _ = examples_of(lab, tmp_path, rows, "--label_field answers")
+    assert (first.target, first.golds) == ("red", ["red", "a red dog"])
+
+
+@pytest.mark.parametrize("said, right", [("8", 1), ("8.0", 1), ("80", 0)])
+def test_a_whole_number_is_right_with_or_without_its_point(said, right):
+    task, example = dpt.Task("", [], [], []), dpt.Example("", "", ["8.0"])
+    assert dpt.measure("exact_match", task, [said], [example]) == right
+
+
+@pytest.mark.parametrize("empty", ["", None, float("nan")])
+def test_a_row_with_no_text_gets_no_label(empty, lab, tmp_path):
+    out = lab.run(SCRIPT, tmp_path / "run", "--steps 1 --data", table(tmp_path, ["good", "bad"] * 5))
+    model, tokenizer = dpt.load(out)
+    for rows in ([dict(text=empty, id=1)], [dict(text=empty, id=1), dict(text="red", id=2)]):
+        first, *_ = dpt.classify(model, tokenizer, rows)
+        assert first == dict(label=None, probabilities={})

@@ -28,7 +28,7 @@ def test_an_export_outlives_its_run_its_data_and_its_base(script, lab, tmp_path,
     generated = capsys.readouterr().out
 
     shutil.rmtree(data)
-    for _ in range(2):  # a run may replace its own export
+    for _ in range(2):  # the same weights again change nothing
         tiny.main(script, "--device cpu --out", out, "--export", home / "export")
     export = shutil.move(home / "export", tmp_path / "elsewhere")
     shutil.rmtree(home)
@@ -45,8 +45,11 @@ def test_an_export_outlives_its_run_its_data_and_its_base(script, lab, tmp_path,
     assert capsys.readouterr().out == generated
     with pytest.raises(SystemExit, match="name the data to score"):
         tiny.main(script, *flags, "--eval_only")
-    tiny.main(script, *flags, "--eval_only --data", lab.data(script))
-    assert tiny.results(export)["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
+    before = tiny.contents(export)
+    scored = tiny.main(script, *flags, "--eval_only --data", lab.data(script))
+    assert scored["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
+    assert tiny.contents(export) == before
+    assert b"max_new_tokens" not in before.get("generation_config.json", b"")
 
     monkeypatch.chdir(export)
     exec(re.search(r"```python\n(.*)```", readme, re.S)[1].replace("'base'", repr(t5.get("model"))), {})
@@ -62,7 +65,7 @@ def test_an_export_needs_a_run_and_replaces_nothing_else(lab, tmp_path, script="
         tiny.main(script, "--out", out, "--export", mine.parent)
     assert mine.read_text() == "1\n"
     tiny.main(script, "--out", out, "--export", tmp_path / "taken")
-    with pytest.raises(SystemExit, match="which this run didn't write"):
+    with pytest.raises(SystemExit, match="an export is written once"):
         tiny.main(script, "--out", lab.run(script, tmp_path / "other", "--steps 1"), "--export", tmp_path / "taken")
     with filelock.FileLock(tmp_path / ".busy.lock"), pytest.raises(SystemExit, match="another command is exporting"):
         tiny.main(script, "--out", out, "--export", tmp_path / "busy")
@@ -116,6 +119,79 @@ def test_changed_experts_that_an_export_cant_run_are_refused(change, cause, lab,
     hacked = tiny.hack("moe_sft", tmp_path, change)
     command = lab.command("moe_sft", tmp_path / "run", "--steps 1")
     hacked.main(command)
-    with pytest.raises(SystemExit, match=f"copy of Experts.*{cause}"):
+    with pytest.raises(SystemExit, match=f"doesn't open as its card says.*{cause}"):
         hacked.main([*command, "--export", str(tmp_path / "export")])
     assert not (tmp_path / "export").exists()
+
+
+def test_an_export_is_written_once(lab, tmp_path, script="seq2seq_pretrain"):
+    out, export = lab.run(script, tmp_path / "run", "--steps 2"), tmp_path / "export"
+    tiny.main(script, "--out", out, "--export", export)
+    (export / "README.md").write_text("my own card")
+    before = tiny.contents(export)
+    tiny.main(script, "--out", out, "--export", export)
+    inside = ["--export", export / "again"], ["--eval_only --cache_dir", export / "tokens"]
+    for flags in (["--dtype bf16 --export", export], *inside):
+        with pytest.raises(SystemExit, match="an export"):
+            tiny.main(script, "--out", out, *flags)
+    with pytest.raises(SystemExit, match="is an export"):
+        lab.run(script, export / "run")
+    lab.run(script, out, "--steps 4")
+    with pytest.raises(SystemExit, match="name a new folder") as refusal:
+        tiny.main(script, "--out", out, "--export", export)
+    tiny.main(script, "--out", out, "--export", str(refusal.value).split()[-1])
+    assert tiny.contents(export) == before and (tmp_path / "export-2/run.json").exists()
+
+
+def test_an_edited_card_in_the_runs_own_export_is_set_aside(lab, tmp_path, script="prompt_t5_ddp"):
+    out = lab.run(script, lab.run(script, tmp_path, "--steps 1"), "--steps 2")
+    assert not (out / "earlier").exists()
+    (out / "export/README.md").write_text("my own card")
+    assert (lab.run(script, out, "--steps 3") / "earlier/1/export/README.md").read_text() == "my own card"
+
+
+SCALED = "hidden.flatten(0, 1).index_select(0, batch.scored)  #"
+UNEXPORTED = dict(
+    rmt_lm=(
+        "--seed 0",
+        (
+            "    run.restore(model, tokenizer)\n",
+            "    run.restore(model, tokenizer)\n    model.embed = lambda t: 3 * RMT.embed(model, t)\n",
+        ),
+    ),
+    seq2seq_pretrain=(
+        "--seed 0",
+        (
+            "        self.headroom = headroom\n",
+            "        self.headroom = headroom\n        self.more = nn.Linear(32, 32)\n",
+        ),
+        (SCALED, f"self.more({SCALED[:-3]})  #"),
+    ),
+    moe_sft=("--expert swiglu", ("F.silu(gate) * value", "F.silu(gate) * value.tanh()")),
+    prompt_t5_ddp=(
+        "--seed 0",
+        ("return run_decoder(self, x, encoded, tree)", "return 2 * run_decoder(self, x, encoded, tree)"),
+    ),
+)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@each_script
+def test_a_change_that_doesnt_reach_the_export_is_refused(script, dtype, lab, tmp_path):
+    flags, *changes = UNEXPORTED[script]
+    hacked = tiny.hack(script, tmp_path, *changes)
+    hacked.main(lab.command(script, tmp_path / "run", flags))
+    with pytest.raises(SystemExit, match="doesn't give the run's outputs"):
+        hacked.main(["--out", tmp_path / "run", "--export", tmp_path / "export", "--dtype", dtype])
+    assert not list(tmp_path.glob("*export*/*"))
+    assert (tmp_path / "run/export").exists() == (script == "moe_sft")  # which opens with the changed script
+
+
+def test_a_card_has_only_scores_that_its_code_gave(lab, tmp_path, script="rmt_lm"):
+    out = lab.run(script, tmp_path / "run")
+    edited = tiny.hack(script, tmp_path, ("torch.tanh(relative)", "torch.tanh(2 * relative)"))
+    edited.main(["--out", out, "--resume", out / "best.pt", "--export", tmp_path / "unscored"])
+    assert "were not evaluated" in (tmp_path / "unscored/README.md").read_text()
+    loss = edited.main(["--out", out, "--eval_only"])["val_loss"]
+    edited.main(["--out", out, "--resume", out / "best.pt", "--export", tmp_path / "scored"])
+    assert f"`val_loss` | {loss:.4g}" in (tmp_path / "scored/README.md").read_text()

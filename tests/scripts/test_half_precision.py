@@ -29,8 +29,8 @@ def test_bf16_trains_resumes_starts_a_run_loads_and_exports(script, lab, tmp_pat
     assert not importlib.import_module(script).load(whole)[0].training
     tiny.main(script, "--dtype bf16 --out", whole, "--export", tmp_path / "export")
     base = ["--model", lab.model("t5")] * (script == "prompt_t5_ddp")
-    tiny.main(script, "--eval_only --dtype bf16 --out", tmp_path / "export", "--data", lab.data(script), *base)
-    assert tiny.results(tmp_path / "export")["val_loss"] == trained
+    scored = tiny.main(script, "--eval_only --dtype bf16 --out", tmp_path / "export", "--data", lab.data(script), *base)
+    assert scored["val_loss"] == trained
 
 
 def test_a_frozen_tied_head_follows_the_trained_embedding(lab, tmp_path):

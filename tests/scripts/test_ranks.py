@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 
-import common
+import options
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
 HARD = dict(  # each leaves some weight without a gradient on some rank
@@ -81,7 +81,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(script, code, lab, tmp_path):
         os.kill(jobs[1].pid, code)
     finally:
         codes = processes.finish(jobs, 30)
-    assert codes == [0, 130 if code == signal.SIGINT else 0]
+    assert codes == [0, 128 + code]
     assert tiny.checkpoint(out)["step"] == tiny.metrics(out)[-1]["step"]
 
 
@@ -94,7 +94,7 @@ FAIL_ONCE = """
 
 
 def test_two_launchers_of_a_copied_script_restart_together(lab, tmp_path):
-    for name in common.SHARED_FILES:
+    for name in options.SHARED_FILES:
         shutil.copy(tiny.ROOT / name, tmp_path)
     loop = "    for step in run.steps():\n"
     tiny.hack("rmt_lm", tmp_path, (loop, loop + textwrap.indent(FAIL_ONCE, "    ")))

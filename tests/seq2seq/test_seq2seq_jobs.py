@@ -135,3 +135,28 @@ def test_gaps_are_filled_as_stock_t5_fills_them(hub, tmp_path, capsys):
     output = stock.generate(**tokenizer(line, return_tensors="pt"), max_new_tokens=8)[0]
     expected = tokenizer.decode(output[output > 1])
     assert capsys.readouterr().out == expected + "\n" and expected.startswith("<extra_id_0>")
+
+
+def test_the_length_cap_fits_the_training_targets_and_is_counted(lab, tmp_path, capsys):
+    rows = [dict(source=word, target="red dog " * 40) for word in tiny.WORDS]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    flags = ["--model", lab.model("t5"), "--data", data, "--out", tmp_path / "run", "--num_beams 1 --steps 8 --lr 0.01"]
+    tiny.main("seq2seq_pretrain", *flags)
+    assert len((tmp_path / "run/val_predictions.txt").read_text().split()) >= 80
+    assert "1 of 1 outputs reached their length cap" in capsys.readouterr().err
+
+
+def test_one_line_that_starts_with_a_block_is_no_sign_of_pieces():
+    references = ["\u2581 is a block", "red dog", "red sun"]
+    assert seq2seq_pretrain.as_scored(references, [["", text] for text in references])[0] == references
+
+
+def test_generate_gives_a_line_for_each_row_of_a_table_with_no_header(lab, tmp_path, capsys):
+    (tmp_path / "pairs.tsv").write_text("".join(f"{word}\t{word}\n" for word in tiny.WORDS))
+    out = lab.run("seq2seq_pretrain", tmp_path / "run", "--steps 1 --suffixes 0 1 --data", tmp_path / "pairs.tsv")
+    outputs = []
+    for name in ("new.txt", "new.tsv"):
+        (tmp_path / name).write_text("red\nyes, dog\nno, sun\n")
+        tiny.main("seq2seq_pretrain", "--out", out, "--generate", tmp_path / name)
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]

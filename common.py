@@ -157,6 +157,7 @@ def entry_point() -> Iterator[None]:
 # ---- DDP setup
 
 DISK_DELAY = 90  # seconds. On NFS, a node may not see another's new file for a minute
+INSTALL_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
 
 
 def rank() -> int:
@@ -176,7 +177,7 @@ def setup(args: Args) -> torch.device:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
             raise UserError(f"there is no GPU {device.index}: lower --nproc_per_node, or pass --device cpu")
-        torch.cuda.set_device(device)
+        try_gpu(device)
         torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and our shapes vary
     else:
@@ -198,10 +199,24 @@ def has_gpu(args: Args) -> bool:
             return True
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not is_hidden and (complaints or torch.cuda.device_count() or os.path.exists("/dev/nvidia0")):
-        wheel = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
         problem = f"there is a GPU, but torch {torch.__version__} can't use it or its driver"
-        raise UserError(f"{problem}: run `{wheel}`, which suits older drivers too, or pass --device cpu")
+        advice = f"update the driver or, for a card before Blackwell, run `{INSTALL_TORCH}cu126`"
+        raise UserError(f"{problem}: {advice}, or pass --device cpu")
     return args.device == "cuda"
+
+
+def try_gpu(device: torch.device) -> None:
+    """A wheel may see a card and have no kernels for it: cu130 has none for a V100, and cu126 none for Blackwell."""
+    with blame(f"can't use GPU {device.index} (see nvidia-smi, or pass --device cpu)"):
+        torch.cuda.set_device(device)
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise
+            wheel = "cu130" if torch.cuda.get_device_capability(device) >= (10, 0) else "cu126"
+            problem = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
+            raise UserError(f"{problem}: run `{INSTALL_TORCH}{wheel}`, or pass --device cpu") from None
 
 
 def join_ranks(device: torch.device) -> None:

@@ -23,7 +23,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -190,6 +191,7 @@ class MoE(nn.Module):
         self.packs = False  # examples share a pass, and still don't see each other: see `choose_fast_paths`
         self.attends_apart = False  # see `attention`
         self.has_plain_head = False  # the logits are the head's output and no more
+        self.runs_head_apart = False  # from the layers, so on a few tokens at a time
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
         with collecting(self.experts) as choices:
@@ -202,14 +204,28 @@ class MoE(nn.Module):
         return Losses(prediction, balance, counts)
 
     def prediction_loss(self, batch: Batch) -> Tensor:
-        """The summed cross-entropy."""
+        """The summed cross-entropy. All of the logits at once would take more memory than the rest of the model."""
+        states = self.final_states(batch)
         if self.has_plain_head:
-            return chunked_cross_entropy(self, batch)  # the same, without ever holding all of the logits
-        return F.cross_entropy(self.logits(batch), batch.targets, reduction="sum")
+            return fused_cross_entropy(self.lm.get_output_embeddings(), states, batch.targets)
 
-    def logits(self, batch: Batch) -> Tensor:
-        """(scored, V)"""
-        return self.run(self.lm, batch).index_select(0, batch.scored).float()
+        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+            return F.cross_entropy(self.logits(states), targets, reduction="none")
+
+        return in_chunks(of_chunk, states, batch.targets).sum()
+
+    def final_states(self, batch: Batch) -> Tensor:
+        """(scored, d). They are the logits already, where the head can't run apart."""
+        module = backbone(self.lm) if self.runs_head_apart else self.lm
+        return self.run(module, batch).index_select(0, batch.scored)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """(tokens, V)"""
+        if self.has_plain_head:
+            return self.lm.get_output_embeddings()(states).float()
+        if self.runs_head_apart:
+            return stock_models.head_alone(without_peft(self.lm), states).float()
+        return states.float()
 
     def run(self, module: nn.Module, batch: Batch) -> Tensor:
         """A stock module's output at the N tokens. Positions that start again tell it where each example begins."""
@@ -381,8 +397,7 @@ def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Opti
     name = OPTIMIZERS[args.optim]
     if not name:
         return torch.optim.AdamW(weights, **settings, fused=True)
-    import bitsandbytes
-
+    bitsandbytes = stock_models.import_offline("bitsandbytes")
     optimizer = getattr(bitsandbytes.optim, name)(weights, **settings)
     optimizer.load_state_dict = functools.partial(optimizer.load_state_dict, move_to_device=False)  # see `repage`
     return optimizer
@@ -461,11 +476,16 @@ class Joined(MoE):
             return super().forward(batch, shares)
         # On other requests the model must stay as the base is. Their own answers would teach it something new.
         with torch.no_grad(), as_base(self):
-            wanted = self.logits(batch).log_softmax(-1)
+            wanted = self.final_states(batch)
         with collecting(self.experts) as choices:
-            said = self.logits(batch).log_softmax(-1)
-        divergence = F.kl_div(said, wanted, reduction="sum", log_target=True)
+            said = self.final_states(batch)
+        divergence = in_chunks(self.divergence, said, wanted).sum()
         return Losses(divergence, *balance_loss(*stack_choices(choices), batch, shares))
+
+    def divergence(self, said: Tensor, wanted: Tensor) -> Tensor:
+        """KL at each token, from the two models' final states."""
+        log_p, log_q = (self.logits(states).log_softmax(-1) for states in (wanted, said))
+        return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
 
 
 def read_skills(args: Args) -> list[common.Saved]:
@@ -1210,27 +1230,49 @@ def stack_choices(choices: Choices) -> tuple[Tensor, Tensor]:
     return logits.unflatten(0, (len(choices), -1)), chosen.unflatten(0, (len(choices), -1))
 
 
-def backbone(lm: Any) -> nn.Module:
+def without_peft(lm: Any) -> Any:
+    """The stock model inside peft's wrapper. LoRA stays in its layers."""
+    return lm.get_base_model() if hasattr(lm, "get_base_model") else lm
+
+
+def backbone(lm: Any) -> Any:
     """The stock model less its head."""
-    return lm.get_base_model().base_model if hasattr(lm, "peft_config") else lm.base_model
+    return without_peft(lm).base_model
 
 
-def chunked_cross_entropy(model: MoE, batch: Batch) -> Tensor:
-    hidden = model.run(backbone(model.lm), batch).index_select(0, batch.scored).float()  # (scored, d)
-    head = model.lm.get_output_embeddings()
+def fused_cross_entropy(head: Any, states: Tensor, targets: Tensor) -> Tensor:
     settings: dict[str, Any] = dict(reduction="sum", options=nn.LinearCrossEntropyOptions(batch_chunk_size=256))
-    with torch.autocast(hidden.device.type, enabled=False):
-        return F.linear_cross_entropy(hidden, head.weight, batch.targets, linear_bias=head.bias, **settings)
+    with torch.autocast(states.device.type, enabled=False):
+        return F.linear_cross_entropy(states.float(), head.weight, targets, linear_bias=head.bias, **settings)
+
+
+def in_chunks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function` of a few rows at a time. The backward pass reruns it, so only one chunk's logits are ever held."""
+    chunks = zip(*(tensor.split(128) for tensor in tensors), strict=True)
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def attention(layer: Any, *inputs: Any, example_lengths: list[int] | None = None, **more: Any) -> Any:
-    """The stock SDPA, on each example of a packed row in turn. Under a mask, it would compute all N x N scores."""
+    """SDPA on each example of a packed row in turn. Under a mask, it would compute all N x N scores."""
     if example_lengths is None:  # generation
         return sdpa_attention_forward(layer, *inputs, **more)
-    q, k, v, _mask = inputs
-    examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)  # (1, heads, length, width)
-    outputs = [sdpa_attention_forward(layer, *example, None, **more)[0] for example in examples]
+    q, k, v, _mask = inputs  # (1, heads, N, width). Several of q's heads may share one of k's and v's
+    if not stock_models.has_flash(v):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    settings = dict(
+        is_causal=True, enable_gqa=k.shape[1] < q.shape[1], scale=more["scaling"], dropout_p=more["dropout"]
+    )
+    examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)
+    outputs = [F.scaled_dot_product_attention(*example, **settings).transpose(1, 2) for example in examples]
     return torch.cat(outputs, dim=1), None
+
+
+def attend_apart(model: MoE) -> None:
+    """Under a name of our own, so that other models of this process keep the stock attention."""
+    transformers.AttentionInterface.register("each_example", attention)
+    transformers.AttentionMaskInterface.register("each_example", sdpa_mask)
+    model.lm.config._attn_implementation = "each_example"
+    model.attends_apart = True
 
 
 @torch.no_grad()
@@ -1243,15 +1285,15 @@ def choose_fast_paths(model: MoE) -> None:
 
     config = model.lm.config
     if config.model_type in ONLY_CAUSAL and not getattr(config, "sliding_window", None) and not model.args.compile:
-        transformers.AttentionInterface.register("each_example", attention)
-        transformers.AttentionMaskInterface.register("each_example", sdpa_mask)
-        config._attn_implementation = "each_example"
-        model.attends_apart = True
+        attend_apart(model)
     model.packs = True
     with common.blame(f"can't train {model.args.model}"), common.autocast(model.args, model.lm.device):
-        one, other = (model.logits(probe(first)) for first in (10, 30))
-        hidden = model.run(backbone(model.lm), probe(10))
-        model.has_plain_head = torch.equal(one, model.lm.get_output_embeddings()(hidden))  # Gemma, for one, caps them
+        one, other = (model.run(model.lm, probe(first)).float() for first in (10, 30))
+        states = model.run(backbone(model.lm), probe(10))
+        model.has_plain_head = torch.equal(one, model.lm.get_output_embeddings()(states))  # Gemma, for one, caps them
+        with suppress(AttributeError, TypeError):  # as a family raises that looks inside its backbone
+            model.runs_head_apart = torch.equal(one, stock_models.head_alone(without_peft(model.lm), states).float())
+    model.runs_head_apart |= model.has_plain_head
     model.packs = torch.equal(one[3:], other[3:])  # the second example must not feel the first
     if not model.packs:
         say("this model would let packed examples see each other, so they run one at a time")
@@ -1313,6 +1355,7 @@ def base_bits(args: Args, config: Any) -> int:
 def load_base(args: Args, config: Any, device: torch.device) -> Any:
     settings: dict[str, Any] = dict(config=config, device_map={"": device}, cache_dir=args.hub_cache)
     if base_bits(args, config):
+        stock_models.import_offline("bitsandbytes")  # before transformers does
         nf4 = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
         compute = dict(bnb_4bit_compute_dtype=common.DTYPES[args.dtype])
         settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4, **compute)
@@ -1342,8 +1385,7 @@ def build_model(args: Args, config: Any, device: torch.device, dequantise: bool 
 
     lm = base
     if args.lora_r:  # first: its targets would catch the routers, and it freezes all that isn't its own
-        import peft
-
+        peft = stock_models.import_offline("peft")
         lora = dict(r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.dropout, target_modules="all-linear")
         with common.blame(f"can't put LoRA on {args.model}, a {name}"):
             lm = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
@@ -1451,8 +1493,8 @@ def set_decoding(lm: Any, template: Template, args: Args) -> None:
     settings = dict(max_new_tokens=args.max_new_tokens, eos_token_id=template.stops, pad_token_id=template.end)
     if args.temperature:
         settings |= dict(do_sample=True, temperature=args.temperature, top_p=args.top_p, top_k=0)
-    stock = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
-    lm.generation_config = stock.generation_config = transformers.GenerationConfig(**settings, use_cache=True)
+    lm.generation_config = transformers.GenerationConfig(**settings, use_cache=True)
+    without_peft(lm).generation_config = lm.generation_config
 
 
 @torch.no_grad()

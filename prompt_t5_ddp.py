@@ -1463,8 +1463,7 @@ def load(
 @torch.no_grad()
 def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
     """A stock peft adapter. It has what the encoder is really fed, so that a change to `encode` reaches it."""
-    import peft
-
+    peft = stock_models.import_offline("peft")
     fed = []
     stock = copy.copy(model)
     stock.is_fast = False
@@ -1507,8 +1506,7 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     def exported_losses(folder: Path) -> list[float]:
         if args.dec_prompt_tokens:
             return own_losses(load(folder, trust_remote_code=args.trust_remote_code, model=args.model)[0])
-        import peft
-
+        peft = stock_models.import_offline("peft")
         prompted = peft.PeftModel.from_pretrained(load_t5(args).to(device), folder).eval()
         pairs = itertools.product(sources[:, None], [torch.tensor([target], device=device) for target in targets])
         with precision():

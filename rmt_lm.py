@@ -1055,8 +1055,7 @@ def add_adapters(lm: Any, args: Args) -> None:
 
 
 def add_lora(lm: Any, args: Args) -> None:
-    import peft
-
+    peft = stock_models.import_offline("peft")
     lora = peft.LoraConfig(r=args.lora_attn_dim, lora_alpha=args.lora_attn_alpha, lora_dropout=args.lora_dropout)
     lora.fan_in_fan_out = lm.config.model_type == "gpt2"
     if lm.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
@@ -1102,6 +1101,7 @@ def build_model(args: Args, tokenizer: Any, extra: dict[str, Any]) -> RMT:
         extra["config"] = config.to_json_string()
     stock_models.check_vocabulary(tokenizer, lm)
     stock_models.keep_head_precise(lm)
+    stock_models.keep_convolutions_plain(lm)
     stock = [*lm.parameters()] if args.model else []
     lm.requires_grad_(not args.freeze_model_weights)
     if args.use_lora:

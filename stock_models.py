@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import json
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +58,23 @@ def load_model(auto_class: Any, args: Args, frozen: bool = False, **settings: An
     return lm
 
 
+def import_offline(name: str) -> Any:
+    """peft or bitsandbytes. On some CPUs the latter fetches and runs a kernel from the Hub, if it finds `kernels`."""
+    if "bitsandbytes" not in sys.modules:
+        found = sys.modules.get("kernels")
+        log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        log.disabled = True  # it would advise installing that package
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            log.disabled = False
+            del sys.modules["kernels"]
+            if found:
+                sys.modules["kernels"] = found
+    return importlib.import_module(name)
+
+
 class PreciseHead(nn.Linear):
     """Computes in its own dtype, under autocast too. A bf16 head alone takes Pythia's loss from 4.5 to 6."""
 
@@ -66,6 +86,36 @@ class PreciseHead(nn.Linear):
 def keep_head_precise(lm: Any) -> None:
     if type(lm.get_output_embeddings()) is nn.Linear:
         lm.get_output_embeddings().__class__ = PreciseHead
+
+
+def head_alone(lm: Any, hidden: Tensor) -> Tensor:
+    """The logits of (N, d) final states, with whatever the stock model does to them, such as Gemma 2's cap."""
+    from transformers.modeling_outputs import BaseModelOutputWithPast
+
+    headless = copy.copy(lm)
+    headless._modules = lm._modules | {lm.base_model_prefix: lambda *_, **__: BaseModelOutputWithPast(hidden[None])}
+    return type(lm).forward(headless, inputs_embeds=hidden[None]).logits[0]
+
+
+def keep_convolutions_plain(lm: Any) -> None:
+    """Where the package causal-conv1d is installed, LFM2 calls its kernels, and those take only widths 2 to 4."""
+    for module in lm.modules():
+        if type(module).__name__ == "Lfm2ShortConv" and module.conv.kernel_size[0] > 4:
+            module.__class__ = ShortConvolution
+
+
+class ShortConvolution(nn.Module):
+    """LFM2's gated convolution, by torch's own kernel. It takes no mask, since our texts need none."""
+
+    def forward(self: Any, hidden_states: Tensor, cache: Any = None, **_: Any) -> Tensor:
+        T = hidden_states.shape[1]
+        in_gate, out_gate, x = self.in_proj(hidden_states).mT.chunk(3, dim=1)  # (B, d, T) each
+        x = in_gate * x
+        if cache is not None:  # which puts the last few positions in front
+            x = cache.update_conv_state(x, self.layer_idx, conv_kernel_size=self.conv.kernel_size[0])
+        end = x.shape[2]
+        mixed = self.conv(x)[:, :, end - T : end]  # it pads both sides, so its later outputs would look ahead
+        return self.out_proj((out_gate * mixed).mT.contiguous())
 
 
 def check_vocabulary(tokenizer: Any, lm: Any) -> None:
@@ -139,6 +189,11 @@ def sparse_product(values: Tensor, rows: Tensor, columns: Tensor, N: int, dense:
     """A matrix of N rows, given by its nonzeros in the order of their rows, times `dense`."""
     starts = torch.searchsorted(rows, torch.arange(N))
     return F.embedding_bag(columns, dense.contiguous(), starts, mode="sum", per_sample_weights=values)
+
+
+def has_flash(x: Tensor) -> bool:
+    """Whether SDPA has a lean kernel for grouped keys like these. Its other choice holds all T x T scores."""
+    return not x.is_cuda or (x.dtype != torch.float32 and torch.cuda.get_device_capability(x.device) >= (8, 0))
 
 
 def compile_layers(model: nn.Module) -> None:

@@ -1,6 +1,10 @@
 """Tiny models and data, made afresh for each test session."""
 
 import os
+import platform
+import shutil
+import subprocess
+from importlib import metadata
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -17,6 +21,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.keywords and item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What a bug report needs."""
+    names = ["torch", "transformers", "peft", "datasets", "bitsandbytes", "causal-conv1d", "flash-attn", "kernels"]
+    found = [f"{one.name} {one.version}" for name in names for one in metadata.distributions(name=name)]
+    terminalreporter.write_line(
+        f"nano-methods {common.VERSION}, Python {platform.python_version()}, {', '.join(found)}"
+    )
+    cards = "no nvidia-smi"
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap,driver_version", "--format=csv"]
+        cards = subprocess.run(query, capture_output=True, text=True).stdout
+    terminalreporter.write_line(f"CUDA {torch.version.cuda}, {torch.cuda.device_count()} card(s); {cards}")
 
 
 @pytest.fixture(autouse=True)

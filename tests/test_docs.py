@@ -15,7 +15,7 @@ PAGES = [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md"), *(tiny.ROOT / f"
 
 
 def commands(page):
-    lines = re.findall(r"^ *(?:srun )?torchrun .*?(\w+)\.py([^#>&\n]*)", page.read_text().replace("\\\n", " "), re.M)
+    lines = re.findall(r"^ *(?:exec )?torchrun .*?(\w+)\.py([^#>&'\n]*)", page.read_text().replace("\\\n", " "), re.M)
     return [(script, shlex.split(flags)) for script, flags in lines]
 
 

@@ -92,6 +92,7 @@ def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
 
 @pytest.mark.parametrize("release, name", STORED)
 def test_stored_runs_resume_score_generate_and_export(release, name, format1, capsys):
+    shutil.copytree(RELEASES / "a972e50/records", "records")  # both releases read these
     shutil.copytree(RELEASES / release, ".", dirs_exist_ok=True)
     script, moved = COMMANDS[release][name]["script"], moved_paths(name)
     if name == "joined":

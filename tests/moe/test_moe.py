@@ -91,13 +91,15 @@ def test_packed_equals_one_by_one_and_the_stock_loss(lab, family):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_chunked_head_has_the_plain_loss_and_gradient(lab, dtype):
-    model, found = tiny.shake(build(lab, flags=f"--dtype {dtype}")), []
-    assert model.has_plain_head and not build(lab, "cohere").has_plain_head
-    for model.has_plain_head in (True, False):
+@pytest.mark.parametrize("family", ["llama", "cohere", "gemma2", "granite"])
+def test_the_chunked_head_has_the_plain_loss_and_gradient(lab, family, dtype):
+    model, found = tiny.shake(build(lab, family, f"--dtype {dtype}")), []
+    assert model.runs_head_apart and model.has_plain_head == (family == "llama")
+    for _ in range(2):
         with common.autocast(model.args, CPU):
             loss = model(moe_sft.collate(examples(500), CPU)).prediction
         found.append([loss, *torch.autograd.grad(loss, [experts.up for experts in model.experts])])
+        model.runs_head_apart = model.has_plain_head = False
     torch.testing.assert_close(*found, rtol=1e-4 if dtype == "fp32" else 0.02, atol=1e-3 if dtype == "fp32" else 0.05)
 
 

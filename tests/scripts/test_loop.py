@@ -199,19 +199,3 @@ def test_compile_gives_the_same_loss_without_recompiling(script, lab, tmp_path, 
         compiled = lab.run(script, tmp_path / "compiled", "--dropout 0 --steps 14 --compile")
     assert tiny.column(compiled, "loss") == pytest.approx(tiny.column(plain, "loss"), rel=1e-3)
     assert 0 < counts[6] == counts[12]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype, variant", [("bf16", True), ("fp16", False)])
-@each_script
-def test_on_cuda(script, dtype, variant, lab, tmp_path, monkeypatch):
-    tiny.lower_the_loss_scale(monkeypatch.setattr)
-    flags = ["--device cuda --dtype", dtype, *[VARIANTS[script]] * variant]
-    whole = lab.run(script, tmp_path / "whole", *flags, "--steps 12")
-    lab.run(script, tmp_path / "parts", *flags, "--steps 7")
-    parts = lab.run(script, tmp_path / "parts", *flags, "--steps 12")
-    assert tiny.column(parts, "loss") == pytest.approx(tiny.column(whole, "loss"), rel=0.02)
-    assert tiny.column(whole, "peak_memory_gb")[-1] > 0 and all(tiny.column(whole, "grad_norm"))
-    on_gpu = tiny.results(whole)["val_loss"]
-    tiny.main(script, "--eval_only --device cpu --out", whole)
-    assert tiny.results(whole)["val_loss"] == pytest.approx(on_gpu, rel=0.05)

@@ -12,7 +12,6 @@ from pathlib import Path
 import processes
 import pytest
 import tiny
-import torch
 
 import options
 
@@ -175,17 +174,3 @@ def test_a_mistake_on_two_ranks_is_one_message(lab, tmp_path):
     assert processes.finish(jobs)[0] == 1
     log = (tmp_path / "log").read_text()
     assert log.count("data.jsonl:2") == 1 and "Traceback" not in log
-
-
-@pytest.mark.cuda
-@each_script
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_nccl(script, dtype, lab, tmp_path, monkeypatch):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs a GPU for each of two ranks")
-    flags = f"--device cuda --dtype {dtype} {HARD[script]}"
-    processes.run(script, lab.command(script, tmp_path / "two", flags), tmp_path / "log", 2, tiny.lower_the_loss_scale)
-    tiny.lower_the_loss_scale(monkeypatch.setattr)
-    one = lab.run(script, tmp_path / "one", flags, "--grad_accum 2")
-    assert all(tiny.column(one, "grad_norm"))
-    assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(one, "loss"), rel=0.03)

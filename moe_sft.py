@@ -7,7 +7,8 @@ model. The base has LoRA on its projections, and a large one is kept in 4 bits. 
     torchrun moe_sft.py                                    # demo: SmolLM2-135M learns four small skills
     torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B-Instruct --data chats.jsonl --out out/qwen
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
-    torchrun moe_sft.py --experts_from out/maths out/translate --data other_requests.jsonl --out out/all
+    torchrun moe_sft.py --experts_from maths-skill out/translate --requests maths.jsonl translate.jsonl \\
+        --data other_requests.jsonl --out out/all
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ import options
 import readers
 import run_folder
 import stock_models
-from common import Args, UserError, say
+from common import Args, UserError, say, warn
 from options import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
@@ -163,12 +164,13 @@ class SwiGLUExperts(Experts):
 
 class Batch(NamedTuple):
     lengths: list[int]  # of the B examples, on the host
-    skill: int  # that they are all of: see `Joined`
     tokens: Tensor  # (1, N)
     positions: Tensor  # (1, N), from 0 again in each example
     members: Tensor  # (B, N), 1 where a token belongs to an example
     scored: Tensor  # the places whose next token is scored
     targets: Tensor  # those next tokens
+    routes: Tensor  # (N,), for a join: the expert of the request that each token belongs to
+    weights: Tensor  # (N,), for a join: those of one request, or of one answer, add up to 1
 
 
 class Losses(NamedTuple):
@@ -177,6 +179,7 @@ class Losses(NamedTuple):
     prediction: Tensor
     balance: Tensor
     counts: Tensor  # (layers, E), of the routing choices
+    right: Tensor | None = None  # in evaluation, true for each scored token that was the likeliest
 
 
 class MoE(nn.Module):
@@ -195,24 +198,27 @@ class MoE(nn.Module):
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
         with collecting(self.experts) as choices:
-            prediction = self.prediction_loss(batch)
+            states = self.final_states(batch)
+        prediction = self.prediction_loss(states, batch.targets)
         balance = torch.zeros_like(prediction)  # plain QLoRA has none
         counts = prediction.new_zeros(0, 0)
         if self.experts:
             logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
             balance, counts = balance_loss(logits, chosen, batch, shares)
-        return Losses(prediction, balance, counts)
+        if self.training:
+            return Losses(prediction, balance, counts)
+        guesses = in_chunks(lambda part: self.logits(part).argmax(-1), states)
+        return Losses(prediction, balance, counts, guesses == batch.targets)
 
-    def prediction_loss(self, batch: Batch) -> Tensor:
+    def prediction_loss(self, states: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy. All of the logits at once would take more memory than the rest of the model."""
-        states = self.final_states(batch)
         if self.has_plain_head:
-            return fused_cross_entropy(self.lm.get_output_embeddings(), states, batch.targets)
+            return fused_cross_entropy(self.lm.get_output_embeddings(), states, targets)
 
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
             return F.cross_entropy(self.logits(states), targets, reduction="none")
 
-        return in_chunks(of_chunk, states, batch.targets).sum()
+        return in_chunks(of_chunk, states, targets).sum()
 
     def final_states(self, batch: Batch) -> Tensor:
         """(scored, d). They are the logits already, where the head can't run apart."""
@@ -291,9 +297,13 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     args.template = template_kind(args, template.tokenizer)  # where these were left out
     args.bits = base_bits(args, config)
     if not (args.generate or args.export):
-        data, about = (load_skills if args.experts_from else load_data)(args, template, config)
+        data, about = load_data(args, template, config)
         run.check_data(about)
         args.max_length = length_limit(args, config)
+        if args.experts_from:
+            run.extra["rows"] = gather_requests(args, run.extra.get("rows"))
+        elif is_skill(vars(args)) and options.trains(args):
+            run.extra["rows"] = keep_sample(about["sample"])  # for a later join
     model = build_model(args, config, device, dequantise=bool(args.export))
     stock_models.check_vocabulary(template.tokenizer, model.lm)
     run.restore(model, template.tokenizer)
@@ -301,6 +311,11 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         return generate_file(model, template, args)
     if args.export:
         return export(model, template, run)
+    if args.experts_from:
+        if not run.saved:
+            copy_experts(model, template.tokenizer)
+        write_missing_answers(model, template, run.extra["rows"])
+        data |= join_data(template, run.extra["rows"], about, args)
     if args.eval_only:
         return run.report(final_results(model, template, data))
 
@@ -366,11 +381,11 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             terms = dict(objective=common.total(objective), balance=common.total(balance))
             run.log_training(loss, lr, grad_norm, **terms, **describe_routing(counts))
         if run.due(args.eval_every):
-            metrics = evaluate(model, data["val"], "val")
+            metrics, merit = validate(model, data)
             run.log(**metrics)
-            if not math.isfinite(metrics["val_loss"]):
+            if not math.isfinite(merit):
                 raise run.diverged()
-            if run.is_best(-metrics["val_loss"]):
+            if run.is_best(merit):
                 run.save_best()
         stop = common.interrupted()
         is_last = stop or run.is_at_end or run.out_of_patience
@@ -419,7 +434,7 @@ def repage(optimizer: Any) -> None:
 class Example(NamedTuple):
     tokens: np.ndarray
     scored: np.ndarray  # true on the tokens to be predicted
-    skill: int = 0  # see `Joined`
+    routes: np.ndarray | None = None  # see `conversation`
 
 
 def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
@@ -438,11 +453,11 @@ def pass_tokens(args: Args, device: torch.device) -> float:
 
 
 def passes(examples: Sequence[Example], args: Args, device: torch.device) -> list[list[Example]]:
-    """A micro-batch in parts of one skill, and of at most --pass_tokens tokens or one example."""
+    """A micro-batch in parts of at most --pass_tokens tokens, or of one example."""
     parts: list[list[Example]] = []
     room = 0.0
-    for example in sorted(examples, key=lambda example: example.skill):
-        if len(example.tokens) > room or example.skill != parts[-1][-1].skill:
+    for example in examples:
+        if len(example.tokens) > room:
             parts.append([])
             room = pass_tokens(args, device)
         parts[-1].append(example)
@@ -458,132 +473,375 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
     positions = np.concatenate([np.arange(n) for n in lengths])
     members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
-    arrays = tokens[None], positions[None], members, scored, targets[scored]
-    return Batch(lengths, examples[0].skill, *(common.to_device(array, device) for array in arrays))
+    routes = np.concatenate([np.zeros(len(e.tokens) - 1, int) if e.routes is None else e.routes[1:] for e in examples])
+    sizes = np.array([size for example in examples for _, size in stretches(example)])
+    weights = np.repeat(1 / sizes, sizes).astype(np.float32)
+    arrays = tokens[None], positions[None], members, scored, targets[scored], routes, weights
+    return Batch(lengths, *(common.to_device(array, device) for array in arrays))
+
+
+def stretches(example: Example) -> list[tuple[bool, int]]:
+    """Its targets in stretches that are an answer or are context: which of the two, and how many tokens."""
+    return [(is_answer, len(list(run))) for is_answer, run in itertools.groupby(example.scored[1:].tolist())]
 
 
 # ---- Skills that were trained apart, joined. After Sukhbaatar et al., arXiv 2403.07816
 
-SAMPLE = 256  # examples of each skill, that the routers learn from
-SHARED = ["model", "template", "bits", "adapter_dim"]  # the flags that all skills must have alike
+ROUTING = 0.3  # the weight of the routers' own loss
+ANSWER = (
+    20  # each answer weighs as much as this many tokens, or a skill whose answers are short would count for nothing
+)
+RIDGE = 1e-2  # holds back the first fit of the routers, which sees only a few dozen requests of a skill
 
 
 class Joined(MoE):
-    """--experts_from: a frozen expert for each skill, and an empty one for other requests. Only the routers learn."""
+    """--experts_from: a frozen expert for each skill, and an empty one for other requests. Only the routers learn.
+
+    They learn from chats in which the topic changes. The teacher is this same model, told each request's expert:
+
+        loss = KL(teacher || model) on the answers + ROUTING * cross-entropy(router, that expert) on all tokens
+
+    So a skill's answer is to be its specialist's, and any other the base's. Given answers are only context.
+    """
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
-        if not self.training or batch.skill < self.args.num_experts - 1:
+        if not self.training:
             return super().forward(batch, shares)
-        # On other requests the model must stay as the base is. Their own answers would teach it something new.
-        with torch.no_grad(), as_base(self):
+        with torch.no_grad(), routed(self, batch.routes):
             wanted = self.final_states(batch)
         with collecting(self.experts) as choices:
             said = self.final_states(batch)
-        divergence = in_chunks(self.divergence, said, wanted).sum()
-        return Losses(divergence, *balance_loss(*stack_choices(choices), batch, shares))
+        divergence = in_chunks(self.divergence, said, wanted) * batch.weights[batch.scored]
+
+        logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
+        by_layer = F.cross_entropy(logits.mT, batch.routes.expand(len(logits), -1), reduction="none")
+        routing = by_layer.mean(0) * batch.weights  # (N,)
+        loss = ANSWER * (divergence.sum() + ROUTING * routing.sum())
+        return Losses(loss, *balance_loss(logits, chosen, batch, shares))
 
     def divergence(self, said: Tensor, wanted: Tensor) -> Tensor:
         """KL at each token, from the two models' final states."""
-        log_p, log_q = (self.logits(states).log_softmax(-1) for states in (wanted, said))
+        log_p = self.logits(wanted).log_softmax(-1)
+        log_q = self.logits(said).log_softmax(-1)
         return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
 
 
-def read_skills(args: Args) -> list[common.Saved]:
-    """Their checkpoints, if they can be joined."""
-    skills = [common.read_checkpoint(run) for run in args.experts_from]
-    for run, skill in zip(args.experts_from, skills, strict=True):
+@contextmanager
+def routed(model: MoE, routes: Tensor | int) -> Iterator[None]:
+    """Each token goes to the expert that `routes` has for it. With one for all tokens, the model is that specialist."""
+    one_hot = F.one_hot(torch.as_tensor(routes, device=model.lm.device), model.args.num_experts)
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # compiled layers would miss the hooks
+        for experts in model.experts:
+            hooks.enter_context(common.hooked(experts.router, after=lambda logits: 100.0 * one_hot.expand_as(logits)))
+        yield
+
+
+@torch.no_grad()
+def fit_routers(model: MoE, examples: list[Example]) -> None:
+    """Before the first update: from the bottom up, each router is fitted to what the fitted layers below hand it."""
+    device = model.lm.device
+    batches = [collate(part, device) for part in passes(examples, model.args, device)]
+    routes = torch.cat([batch.routes for batch in batches])  # (N,)
+    weights = torch.cat([batch.weights for batch in batches])
+    layers = feed_forward_layers(model.lm)
+    with common.autocast(model.args, device):
+        calls = [inputs_of(layers[0], model.run, backbone(model.lm), batch) for batch in batches]
+    for layer, experts in common.progress(list(zip(layers, model.experts, strict=True)), "fitting the routers"):
+        with common.autocast(model.args, device):
+            x = torch.cat([inputs_of(layer.mlp, layer, h, **more)[0][0] for h, more in calls])  # (N, d)
+        experts.router.weight.copy_(logistic_regression(x.float(), routes, weights, model.args.num_experts))
+        with common.autocast(model.args, device):
+            calls = [(layer(h, **more), more) for h, more in calls]
+
+
+def inputs_of(module: Any, function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
+    """Runs a function only until it calls the module. Returns that call's first argument, and its keywords."""
+
+    def stop(_: nn.Module, inputs: tuple, keywords: dict[str, Any]) -> None:
+        raise StopIteration(inputs[0], keywords)
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            function(*args, **kwargs)
+        except StopIteration as reached:
+            return reached.args
+    raise RuntimeError(f"{type(module).__name__} was never called")
+
+
+def logistic_regression(x: Tensor, classes: Tensor, weights: Tensor, E: int) -> Tensor:
+    """The (E, d) matrix that best tells the classes of (N, d) tokens. It has no bias, as stock routers have none."""
+    weights = weights / weights.sum()
+    moments = x.T @ (weights[:, None] * x)  # (d, d)
+    # A few directions of x are huge. The search takes a few steps only if all are of one size.
+    sizes, directions = torch.linalg.eigh(moments.double())
+    whiten = (directions / (sizes + 0.1 * sizes.mean()).sqrt()).float()
+    matrix = torch.zeros(x.shape[1], E, device=x.device, requires_grad=True)
+    optimizer = torch.optim.LBFGS([matrix], max_iter=20, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        by_token = F.cross_entropy(x @ (whiten @ matrix), classes, reduction="none")
+        total = by_token @ weights + RIDGE * matrix.square().sum() / E
+        total.backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    return (whiten @ matrix).T
+
+
+# ---- A join's experts
+
+SHARED = ["template", "bits", "adapter_dim"]  # the flags that all skills must have alike
+SKILL_FLAGS = dict(expert="swiglu", num_experts=1, lora_r=0)
+
+
+def is_skill(flags: dict[str, Any]) -> bool:
+    return all(flags.get(name) == value for name, value in SKILL_FLAGS.items())
+
+
+def read_skills(paths: list[str]) -> list[common.Saved]:
+    """Their checkpoints, if they can be joined. An export's gets the flags that it was trained with."""
+    skills = [common.read_checkpoint(path) for path in paths]
+    for path, skill in zip(paths, skills, strict=True):
         flags = skill["args"]
-        if [flags.get(name) for name in ("expert", "num_experts", "lora_r")] != ["swiglu", 1, 0]:
-            raise UserError(f"{run} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
+        if "stock_prefix" in skill:  # --export has made a stock model of it
+            config = json.loads(Path(path, "config.json").read_text(encoding="utf-8"))
+            flags |= dict(expert="swiglu", num_experts=config.get("num_local_experts"), model=None)
+            flags |= skill.get("trained_with", {})
+        if not is_skill(flags):
+            raise UserError(f"{path} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
         for name in SHARED:
             if flags[name] != skills[0]["args"][name]:
-                raise UserError(f"{run} has --{name} {flags[name]}, unlike {args.experts_from[0]}: train skills alike")
-        if skill["notes"].get("base") != skills[0]["notes"].get("base"):
-            raise UserError(f"{run} was trained on other base weights than {args.experts_from[0]}: train it anew")
-        for path in (flags["data"], flags["val_data"]):
-            if common.is_gone(path):
-                raise UserError(f"the data of {run} is gone, and the routers need a sample of it: put {path} back")
+                raise UserError(f"{path} has --{name} {flags[name]}, unlike {paths[0]}: train skills alike")
     return skills
 
 
 def skill_names(args: Args) -> list[str]:
-    return [*(Path(run).name for run in args.experts_from), "other"]
-
-
-def load_skills(args: Args, template: Template, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """As many training examples of each skill as of --data, and the validation examples of all."""
-    data: dict[str, list[Example]] = dict(train=[], val=[])
-    fingerprints = []
-    for i, skill in enumerate([*read_skills(args), None]):
-        flags = {name: skill["args"][name] for name in ("data", "val_data", "seed", "max_length")} if skill else {}
-        own, about = load_data(Args(**vars(args) | flags) if skill else args, template, config)
-        if skill and about.get("hold_out") != skill["notes"]["hold_out"]:
-            raise UserError(f"{flags['data']} has changed since {args.experts_from[i]} was trained: put it back")
-        if "train" in own:
-            picks = common.order(len(own["train"]), args.seed, 0, SAMPLE)
-            data["train"] += [own["train"][pick]._replace(skill=i) for pick in picks]
-        data["val"] += [example._replace(skill=i) for example in own["val"]]
-        fingerprints.append(about["examples"])
-    return data, about | dict(examples=common.digest(fingerprints))
+    """Their folders' names, and "other" last. A name that is taken gets a number."""
+    names = ["other"]
+    for path in map(Path, args.experts_from):
+        folder = path.parent if path.name == "export" or path.suffix == ".pt" else path
+        name = re.sub(r"[^\w.-]", "_", folder.name)
+        candidates = [name, *(f"{name}_{n}" for n in range(2, len(names) + 2))]
+        names.insert(-1, next(one for one in candidates if one not in names))
+    return names
 
 
 @torch.no_grad()
-def join_experts(model: MoE, examples: list[Example], tokenizer: Any) -> None:
-    """Each skill's constants fold into its weights. Each router starts as a ridge regression from x to the skill."""
-    skills = read_skills(model.args)
-    if skills[0]["notes"]["base"] != common.describe_base(model.args, tokenizer)["base"]:
-        raise UserError(f"the weights of {model.args.model} changed after the skills were trained: put them back")
-    for layer, experts in enumerate(model.experts):
-        for e, skill in enumerate(skills):
-            prefix = f"lm.experts.{layer}."
-            down, up, x_size, h_size = (skill["model"][prefix + name] for name in ("down", "up", "x_size", "h_size"))
-            experts.down[e] = down[0] / x_size
-            experts.up[e] = up[0] * h_size * skill["args"]["moe_scaling"]
-
-    E, d = model.experts[0].router.weight.shape
-    device = model.lm.device
-    squares = torch.zeros(len(model.experts), d, d, device=device)
-    sums = torch.zeros(len(model.experts), E, d, device=device)
-
-    def note(layer: int, e: int, x: Tensor, h: Tensor) -> None:
-        with torch.autocast(device.type, enabled=False):
-            squares[layer] += x.float().T @ x.float() / len(x)  # each example weighs the same, however long it is
-            sums[layer, e] += x.float().mean(0)
-
-    for e in common.progress(range(E), "fitting the routers"):
-        with as_expert(model, e), ExitStack() as hooks, common.autocast(model.args, device):
-            for layer, experts in enumerate(model.experts):
-                hooks.enter_context(common.hooked(experts, before=functools.partial(note, layer, e)))
-            for example in examples[e * SAMPLE :][:32]:
-                model.run(backbone(model.lm), collate([example], device))
-    for experts, square, wanted in zip(model.experts, squares, sums, strict=True):
-        ridge = 0.01 * square.diag().mean() * torch.eye(d, device=device)
-        experts.router.weight.copy_(8 * torch.linalg.solve(square + ridge, wanted.T).T)
+def copy_experts(model: MoE, tokenizer: Any) -> None:
+    """Each skill's constants fold into its weights, as they have in an export."""
+    args = model.args
+    base = common.describe_base(args, tokenizer)["base"]
+    for e, (path, skill) in enumerate(zip(args.experts_from, read_skills(args.experts_from), strict=True)):
+        is_export = "stock_prefix" in skill
+        if not (has_base_of_export(model, path) if is_export else skill["notes"].get("base") == base):
+            raise UserError(f"{path} was trained on other weights than {args.model} has: name its base with --model")
+        for i, experts in enumerate(model.experts):
+            if is_export:  # see `write_granite`
+                stem = f"model.layers.{i}.block_sparse_moe"
+                halves = exported_tensor(path, f"{stem}.input_linear.weight")[0].chunk(2)
+                experts.down[e] = torch.cat([half[: args.adapter_dim] for half in halves])
+                experts.up[e] = exported_tensor(path, f"{stem}.output_linear.weight")[0].T[: args.adapter_dim]
+            else:
+                own = {name: skill["model"][f"lm.experts.{i}.{name}"] for name in ("down", "up", "x_size", "h_size")}
+                experts.down[e] = own["down"][0] / own["x_size"]
+                experts.up[e] = own["up"][0] * skill["args"]["moe_scaling"] * own["h_size"]
 
 
-@contextmanager
-def as_expert(model: MoE, e: int) -> Iterator[None]:
-    """The gates add up to 1, so with all experts alike the model is that specialist."""
-    weights = [weight for experts in model.experts for weight in (experts.down, experts.up)]
-    own = [weight.data for weight in weights]
-    for weight in weights:
-        weight.data = weight.data[[e] * len(weight)]
-    yield
-    for weight, data in zip(weights, own, strict=True):
-        weight.data = data
+def exported_tensor(folder: str, name: str) -> Any:
+    """It stays on the disk until it is indexed. None, if there is no such tensor."""
+    for path in Path(folder).glob("model*.safetensors"):
+        file = safetensors.safe_open(path, "pt")
+        if name in file.keys():
+            return file.get_slice(name)
+    return None
 
 
-def evaluate_skills(model: MoE, examples: list[Example]) -> dict[str, float]:
-    """Each skill's loss beside its specialist's, and that of the other requests beside the base's."""
-    results = dict(val_loss=0.0)
-    scored = sum(example.scored[1:].sum() for example in examples)
-    for e, name in enumerate(skill_names(model.args)):
-        own = [example for example in examples if example.skill == e]
-        joined = results[f"val_{name}_loss"] = evaluate(model, own, "val")["val_loss"]
-        results["val_loss"] += joined * float(sum(example.scored[1:].sum() for example in own) / scored)
-        with as_expert(model, e):
-            alone = evaluate(model, own, "val")["val_loss"]
-        results[f"val_{name}_loss_{'base' if name == 'other' else 'alone'}"] = alone
+def has_base_of_export(model: MoE, folder: str) -> bool:
+    """An export has its base in it. The first rows of the matrices must be ours, to within the rounding of bf16."""
+    dequantised = stock_models.import_offline("peft.utils.integrations").dequantize_module_weight
+    for name, module in model.lm.named_modules():
+        if name.endswith(("embed_tokens", "v_proj", "o_proj", "down_proj")):
+            theirs = exported_tensor(folder, name.replace("mlp.down_proj", "shared_mlp.output_linear") + ".weight")
+            ours = dequantised(module)
+            if theirs is None or list(ours.shape) != theirs.get_shape():
+                return False
+            if not torch.allclose(ours[:8].float().cpu(), theirs[:8].float(), rtol=2**-6, atol=1e-6):
+                return False
+    return True
+
+
+# ---- A join's conversations
+
+SAMPLE = 128  # requests that are kept of each split of --data
+ROUNDS = 8  # in an epoch of a join. A round has each skill's requests once
+Request = list  # a Chat, as JSON and checkpoints hold it: its messages up to its first answer, and its tools
+
+
+def first_request(chat: Chat) -> list[Request]:
+    """None, of plain text."""
+    answers = [i for i, message in enumerate(chat.messages) if i and is_learned(message)]
+    return [[[list(message) for message in chat.messages[: i + 1]], chat.tools] for i in answers[:1]]
+
+
+def as_chat(request: Request) -> Chat:
+    messages, tools = request
+    return Chat([Message(*fields) for fields in messages], tools)
+
+
+def request_key(request: Request) -> str:
+    return prefix_keys(as_chat(request).messages)[0]
+
+
+def keep_sample(sample: dict[str, list[Request]]) -> dict[str, list[Request]]:
+    return dict(train=sample["train"][:48], val=sample["val"][:16])
+
+
+def gather_requests(args: Args, kept: dict[str, Any] | None) -> dict[str, Any]:
+    """Each skill's training and validation requests. A join keeps them, so it needs their files only once."""
+    has_files = args.requests and all(map(os.path.exists, args.requests))
+    if kept and not has_files:
+        return kept
+    if args.requests:
+        skills = [read_typical_requests(path, args) for path in args.requests]
+        found = dict(skills=skills, files=common.digest(skills))
+        if kept and kept["files"] != found["files"]:
+            raise UserError(
+                "--requests are not those that this join has: leave them out, or join anew in another --out"
+            )
+        return kept or found
+    if not options.trains(args):
+        warn("this join has kept no requests, so its skills are not scored: name a file for each with --requests")
+        return dict(skills=[], files=None)
+    skills = []
+    for path in args.experts_from:
+        if not os.path.exists(path) or "rows" not in (extra := common.read_checkpoint(path)["extra"]):
+            raise UserError(f"{path} holds no sample of its requests: name a file for each skill with --requests")
+        skills.append(extra["rows"])
+    return dict(skills=skills, files=None)
+
+
+def read_typical_requests(path: str, args: Args) -> dict[str, list[Request]]:
+    """A quarter is held out. An answer that is missing is blank, until `write_missing_answers`."""
+    source = Files([Path(path)])
+    if not source[0].is_file():
+        raise UserError(f"--requests {path}: no such file")
+    distinct = {}
+    for chat, answer in read_requests(source):
+        if any(map(says_something, chat.messages)):
+            messages = [*as_context(clipped(chat, args.max_length).messages), answer or Message("assistant", "")]
+            request = [[list(message) for message in messages], chat.tools]
+            distinct[request_key(request)] = request
+    if len(distinct) < 4:
+        raise UserError(f"--requests {path} has {len(distinct)} distinct requests: give a few dozen")
+    requests = list(distinct.values())
+    drawn = [requests[i] for i in common.permutation(len(requests), args.seed, 0)[:SAMPLE]]
+    held = len(drawn) // 4
+    say(f"{path}: of {len(requests):,} requests, {len(drawn) - held} are trained on and {held} are scored")
+    return dict(train=drawn[held:], val=drawn[:held])
+
+
+def write_missing_answers(model: MoE, template: Template, rows: dict[str, Any]) -> None:
+    """Each by its specialist, in place. One that stays blank goes."""
+    for e, splits in enumerate(rows["skills"]):
+        requests = splits["train"] + splits["val"]
+        unanswered = [request for request in requests if not says_something(as_chat(request).messages[-1])]
+        chats = [chat._replace(messages=chat.messages[:-1]) for chat in map(as_chat, unanswered)]
+        with common.blame(f"the chat template refuses a request of {model.args.experts_from[e]}"):
+            prompts = [prompt[-model.args.max_length // 2 :] for prompt in template.prompts(chats)]
+        with routed(model, e):
+            answers = generate(model, template, prompts)
+        for (messages, _), answer in zip(unanswered, answers, strict=True):
+            messages[-1] = list(Message("assistant", answer))
+        for split in splits:
+            splits[split] = [one for one in splits[split] if says_something(as_chat(one).messages[-1])]
+
+
+def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], args: Args) -> dict[str, Any]:
+    """Conversations to train on, and each skill's validation requests as first turns and as later ones."""
+    if not rows["skills"]:
+        return dict(skills={})
+    kinds = [*rows["skills"], about["sample"]]  # by expert
+    names = skill_names(args)
+    scored = [[as_chat(request) for request in kind.get("val", [])[: args.eval_examples]] for kind in kinds]
+    rng = np.random.default_rng([args.seed, 0, 1])
+    data: dict[str, Any] = dict(skills={})
+    for e, name in enumerate(names):
+        elsewhere = [(other, chat) for other, chats in enumerate(scored) for chat in chats if other != e]
+        first = []
+        later = []
+        for i, chat in enumerate(scored[e]):
+            earlier = [elsewhere[pick] for pick in rng.integers(len(elsewhere), size=1 + i % 2)]
+            first += conversation(template, [(e, chat)], args)
+            later += conversation(template, [*earlier, (e, chat)], args, only_last=True)
+        data["skills"][name] = {"": first, "_later": later}
+    if not options.trains(args):
+        return data
+
+    held = {request_key(request) for kind in kinds for request in kind.get("val", [])} | {*about["scored_requests"]}
+    trained = [[as_chat(request) for request in kind["train"] if request_key(request) not in held] for kind in kinds]
+    for name, chats in zip(names, trained, strict=True):
+        if not chats:
+            raise UserError(f"{name} has no answered request that isn't scored too: add some to --requests or --data")
+    rounds = [deal(template, trained, number, args) for number in range(ROUNDS)]
+    return data | dict(first_round=rounds[0], train=[example for examples in rounds for example in examples])
+
+
+def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -> list[Example]:
+    """A round: 36 requests of each skill and 96 others, in a random order, cut into conversations of 1 to 4 turns."""
+    rng = np.random.default_rng([args.seed, number, 2])
+    turns = []
+    for e, chats in enumerate(kinds):
+        count = 96 if e == len(kinds) - 1 else 36
+        turns += [(e, chats[i]) for i in common.order(len(chats), args.seed, number * count, count)]
+    conversations: list[list[tuple[int, Chat]]] = []
+    room = 0
+    for i in rng.permutation(len(turns)):
+        e, chat = turns[i]
+        if room == 0 or chat.tools or chat.messages[0].role == "system":  # those can only open one
+            conversations.append([])
+            room = int(rng.integers(1, 5))
+        *asked, answer = chat.messages
+        conversations[-1].append((e, chat._replace(messages=[*asked, answer._replace(text=answer.text[:600])])))
+        room -= 1
+    return [example for turns in conversations for example in conversation(template, turns, args)]
+
+
+def conversation(
+    template: Template, turns: list[tuple[int, Chat]], args: Args, only_last: bool = False
+) -> list[Example]:
+    """Requests and their answers as one chat, each with its expert. A token is routed as the next answer is."""
+    lead = turns[-1][1] if only_last else turns[0][1]  # it gives the system prompt and the tools
+    messages = [message for message in lead.messages if message.role == "system"]
+    for i, (_, chat) in enumerate(turns, 1):
+        own = [message for message in chat.messages if message.role != "system"]
+        messages += as_context(own) if only_last and i < len(turns) else own
+    with common.blame("the chat template refuses a conversation of the skills' requests"):
+        texts = template.write(Chat(messages, lead.tools))
+
+    experts = iter([e for e, _ in (turns[-1:] if only_last else turns)])
+    examples = []
+    for tokens, scored, _ in template.encode(texts):
+        ends = 1 + np.flatnonzero(scored & ~np.append(scored[1:], False))  # of the answers
+        routes = np.repeat([next(experts) for _ in ends], np.diff(ends, prepend=0))
+        kept = np.flatnonzero(scored[: args.max_length])
+        if len(kept):
+            examples.append(Example(*(array[: kept[-1] + 1] for array in (tokens, scored, routes))))
+    return examples
+
+
+def evaluate_skills(model: MoE, skills: dict[str, dict[str, list[Example]]], alone: bool = False) -> dict[str, float]:
+    """The joined model on each skill's requests or, `alone`, their specialist: for other requests, the base."""
+    results = {}
+    for e, (name, by_place) in enumerate(skills.items()):
+        whose = ("_base" if name == "other" else "_alone") if alone else ""
+        for place, examples in by_place.items():
+            if not examples:
+                continue
+            with routed(model, e) if alone else nullcontext():
+                scores = evaluate(model, examples, "val")
+            for metric in ("loss", "accuracy"):
+                results[f"val_{name}_{metric}{place}{whose}"] = scores[f"val_{metric}"]
     return results
 
 
@@ -1136,6 +1394,8 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
     """A scored token is stored below zero."""
     template = Template(tokenizer, args.template, args.today)
     places = readers.divide(input_keys(sources), about, args.seed)
+    about["sample"] = {}  # by split, requests with their answers, from which a join makes conversations
+    about["scored_requests"] = []
 
     def placed(split: str) -> Iterator[Row]:
         if split in sources and split != "train":
@@ -1147,10 +1407,20 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
     for split in [split for split in readers.SPLITS if split in sources or split in places]:
         rows = placed(split) if split == "train" else readers.first_of(split, list(placed(split)), args.eval_examples)
         counts = Counter(kept=0)
-        for row in readers.naming_columns(split, rows):
-            for tokens, scored, _ in record_examples(row, template, args.max_length, counts):
+        sample = about["sample"][split] = []
+        order = common.permutation(places.count(split), args.seed, 0) if split == "train" else np.arange(SAMPLE)
+        drawn = set(order[:SAMPLE].tolist())  # a training file may be sorted
+        for i, row in enumerate(readers.naming_columns(split, rows)):
+            examples = list(record_examples(row, template, args.max_length, counts))
+            for tokens, scored, _ in examples:
                 sha.update(b"" if split == "test" else tokens.tobytes() + scored.tobytes())
                 yield split, np.where(scored, ~tokens, tokens)
+            if examples and (i in drawn or split != "train"):
+                chat = read_chat(row)
+                if i in drawn:
+                    sample += first_request(clipped(chat, args.max_length))
+                if split != "train":
+                    about["scored_requests"] += prefix_keys(chat.messages)[:1]
         summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "kept")
         if not counts["kept"]:
             raise UserError(f"no {split} example is left: {summary}")
@@ -1424,7 +1694,7 @@ def start_model(model: MoE, template: Template, data: dict[str, Any], is_fresh: 
             size.copy_(states.float().square().mean(1).sqrt().median())  # the median, since a few tokens are huge
 
     if model.args.experts_from and is_fresh:
-        join_experts(model, data["train"], template.tokenizer)
+        fit_routers(model, data["first_round"])
     elif model.args.expert == "swiglu" and not model.experts[0].up.any():
         with ExitStack() as hooks, common.autocast(model.args, model.lm.device):
             for experts in model.experts:
@@ -1452,6 +1722,7 @@ def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
     device = model.lm.device
     loss = torch.zeros((), dtype=torch.float64, device=device)
     counts = loss.new_zeros(len(model.experts), args.num_experts)
+    exact = 0
     micro_batches = common.chunks(data, args.eval_batch_size or args.batch_size)
     parts = [part for micro_batch in micro_batches for part in passes(micro_batch, args, device)]
     model.eval()
@@ -1460,8 +1731,23 @@ def evaluate(model: MoE, data: list[Example], split: str) -> dict[str, Any]:
             losses = model(collate(examples, device))
         loss += losses.prediction
         counts += losses.counts
-    scored = sum(int(example.scored[1:].sum()) for example in data)
-    return {f"{split}_loss": common.total(loss) / scored} | describe_routing(counts, f"{split}_")
+        # Greedy decoding gives an answer and its end just when no guess in it is wrong.
+        exact += sum(bool(answer.all()) for answer in losses.right.cpu().split(answer_sizes(examples)))
+    sizes = answer_sizes(data)
+    scores = dict(loss=common.total(loss) / sum(sizes), accuracy=100 * common.total(exact) / len(sizes))
+    return {f"{split}_{name}": value for name, value in scores.items()} | describe_routing(counts, f"{split}_")
+
+
+def answer_sizes(examples: Sequence[Example]) -> list[int]:
+    return [size for example in examples for is_answer, size in stretches(example) if is_answer]
+
+
+def validate(model: MoE, data: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    """The second value picks best.pt. For a join, all skills count alike, on first turns and on later ones."""
+    metrics = evaluate(model, data["val"], "val")
+    of_skills = evaluate_skills(model, data.get("skills", {}))
+    losses = [value for name, value in of_skills.items() if name.endswith(("_loss", "_loss_later"))]
+    return metrics | of_skills, -float(np.mean(losses or metrics["val_loss"]))
 
 
 @contextmanager
@@ -1476,14 +1762,15 @@ def as_base(model: MoE) -> Iterator[None]:
 
 
 def final_results(model: MoE, template: Template, data: dict[str, Any]) -> dict[str, float]:
-    if model.args.experts_from:
-        return evaluate_skills(model, data["val"])
     results: dict[str, Any] = {}
     for split in [split for split in ("val", "test") if split in data]:
         results |= evaluate(model, data[split], split)
         if not Path(model.args.model, common.EXPORT_FLAGS).exists():  # an export has its training merged in
             with as_base(model):
-                results[f"{split}_loss_untrained"] = evaluate(model, data[split], split)[f"{split}_loss"]
+                untrained = evaluate(model, data[split], split)
+            results |= {f"{name}_untrained": untrained[name] for name in (f"{split}_loss", f"{split}_accuracy")}
+    for alone in (False, True):
+        results |= evaluate_skills(model, data.get("skills", {}), alone)
     show_answers(model, template, data.get("val", []), "after")
     return {name: value for name, value in results.items() if not isinstance(value, list)}
 
@@ -1524,23 +1811,23 @@ def show_answers(model: MoE, template: Template, data: list[Example], title: str
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
 
 
-def read_requests(source: Files) -> Iterator[Chat]:
-    """Lines of text, or records without their last answers."""
+def read_requests(source: Files) -> Iterator[tuple[Chat, Message | None]]:
+    """Lines of text, or records: each up to its last answer, and that answer if it has one."""
     if not readers.holds_rows(source):
-        yield from (Chat([Message("user", line)]) for line in readers.read_lines(source[0]))
+        yield from ((Chat([Message("user", line)]), None) for line in readers.read_lines(source[0]))
         return
     for row in readers.read_rows(source, COLUMNS):
-        messages, tools = read_chat(row, answered=False)
+        has_prompt = any(name in row for name in PROMPTS)
+        messages, tools = read_chat(row, answered=has_prompt and any(name in row for name in ANSWERS))
         messages = [message._replace(role="user") if message.role == "corpus" else message for message in messages]
-        if messages and messages[-1].role == "assistant":
-            messages.pop()
+        answer = messages.pop() if messages and messages[-1].role == "assistant" else None
         if not messages:
             raise UserError(f"{row.where}: the record has no turn to answer")
-        yield Chat(messages, tools)
+        yield Chat(messages, tools), answer if answer and answer.learn else None
 
 
 def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float]:
-    chats = list(read_requests(Files([Path(args.generate)])))
+    chats = [chat for chat, _ in read_requests(Files([Path(args.generate)]))]
     room = getattr(model.lm.config, "max_position_embeddings", 2**31) - args.max_new_tokens
     if room < 1:
         raise UserError(f"--max_new_tokens {args.max_new_tokens} leaves the model no positions for a prompt: lower it")
@@ -1599,7 +1886,17 @@ chat = [dict(role="user", content="Hello")]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens={most})[0]))
 """
+JOINING = """## Joining
 
+This is a skill: it can be joined with others into one model that picks the skill by itself. They must have the same
+base, and `--template {template} --bits {bits} --adapter_dim {adapter_dim}`. This folder holds none of its data.
+So write a few dozen typical requests for each skill, a line each, and take some chats that belong to no skill:
+
+    torchrun moe_sft.py --model {model} --experts_from THIS_FOLDER ANOTHER_SKILL \\
+        --requests these.txt those.txt --data other_requests.jsonl --out out/all"""
+JOINED = (
+    "The model picks the skill at each turn. In brackets is each specialist alone, and for other requests the base."
+)
 
 AS_GRANITE = ["llama", "mistral", "granite", "qwen2"]  # the families whose SwiGLU experts have a stock class
 GRANITE_KEEPS = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
@@ -1680,7 +1977,7 @@ def write_trained(template: Template, run: run_folder.Run, folder: Path) -> None
     if not run.args.num_experts:
         write_adapter(lm, run.args, folder)
     stock_models.suit_transformers_4(folder)
-    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, USAGE)
+    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, USAGE, about_skills(run))
     run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
 
 
@@ -1694,7 +1991,7 @@ def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
     changed: dict[str, Any] = dict(model="./", bits=0)
     if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
         inputs += f" It runs in {write_granite(lm, args, folder)}."
-        changed |= dict(expert="adapter", num_experts=0, experts_from=None)
+        changed |= dict(expert="adapter", num_experts=0, experts_from=None, requests=None)
     else:
         is_stock_layout = not args.num_experts and not is_multimodal(args)
         lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
@@ -1705,8 +2002,35 @@ def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
         experts = {name[name.index("experts.") :]: name for name in trained if ".experts." in name}
     hub = dict(library_name="transformers", pipeline_tag="text-generation")
     usage = STOCK_USAGE.format(remote=has_own_code(args), most=args.max_new_tokens)
-    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, **hub)
-    run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts)
+    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, about_skills(run), **hub)
+    trained_with = dict(bits=args.bits, model=None if os.path.isabs(args.model) else args.model)  # for a join
+    run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts, trained_with=trained_with)
+
+
+def about_skills(run: run_folder.Run) -> str:
+    """The card's section on how to join a skill, or on what a join can do."""
+    args = run.args
+    if is_skill(vars(args)):
+        return JOINING.format(
+            model=run_folder.literal(run_folder.public_name(args.model)), **{n: vars(args)[n] for n in SHARED}
+        )
+    if not args.experts_from:
+        return ""
+    scores = run_folder.scores_of(run)
+    lines = [
+        "## Skills",
+        "",
+        JOINED,
+        "",
+        "| Requests | Loss | On later turns | Exact answers, % | On later turns |",
+        "|---" * 5 + "|",
+    ]
+    for name in skill_names(args):
+        alone = "_base" if name == "other" else "_alone"
+        keys = [f"val_{name}_{metric}{place}" for metric in ("loss", "accuracy") for place in ("", "_later")]
+        cells = [f"{scores[key]:.3g} ({scores[key + alone]:.3g})" if key + alone in scores else "" for key in keys]
+        lines.append(f"| `{name}` | {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def write_adapter(lm: Any, args: Args, folder: Path) -> None:
@@ -1792,7 +2116,7 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
 DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, bits=4)
 DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
 SKILL = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0, where the experts learn alone
-JOIN = dict(steps=30, batch_size=8, lr=3e-3, schedule="linear", warmup=0.0, balance_coef=0.0, eval_examples=24)
+JOIN = dict(epochs=0.25, batch_size=6, lr=3e-3, schedule="linear", warmup=0.1, balance_coef=0.0, eval_examples=24)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
 
@@ -1823,7 +2147,7 @@ def build_parser() -> options.Parser:
     flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
     flag("--lora_r", type=WHOLE, default=64, help="LoRA's rank; 0 is no LoRA")
     flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
-    flag("--experts_from", type=os.path.abspath, nargs="+", metavar="RUN", help="skills to join; --data is no skill's")
+    flag("--experts_from", type=os.path.abspath, nargs="+", metavar="SKILL", help="runs or exports to join")
     flag = parser.section("training")
     flag("--max_length", type=options.number(int, 2), help="cuts examples; left out, 2048 if that cuts little")
     flag("--balance", choices=["update", "example"], default="update", help="where the experts' load is to be even")
@@ -1831,6 +2155,7 @@ def build_parser() -> options.Parser:
     flag("--optim", "--optimizer", choices=OPTIMIZERS, default="adamw_torch", help="torch's is the fused one")
     flag("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
     flag = parser.section("free")
+    flag("--requests", type=os.path.abspath, nargs="+", metavar="FILE", help="typical of each skill; --data is of none")
     flag("--epochs", type=POSITIVE, default=1.0, help="over the data, where --steps is -1")
     flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
     flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 896 on a CPU and 4096 on a GPU")
@@ -1855,21 +2180,32 @@ def preset(args: Args) -> dict[str, Any]:
     return (SKILL if args.lora_r == 0 else {}) if args.data else DEMO
 
 
+def flags_of_join(args: Args, typed: set[str]) -> dict[str, Any]:
+    """What the skills settle."""
+    if not args.data:
+        raise UserError("a join needs --data: requests of no skill, or the experts would answer those too")
+    if not options.trains(args):
+        raise UserError(f"there is no join in {args.out} yet: train it first, with neither --eval_only nor --generate")
+    skills = [skill["args"] for skill in read_skills(args.experts_from)]
+    flags = {name: skills[0][name] for name in [*SHARED, "expert", "lora_r"]}
+    flags |= dict(num_experts=len(skills) + 1, moe_scaling=1.0)
+    for name in typed & flags.keys():
+        if vars(args)[name] != flags[name]:
+            raise UserError(f"--experts_from sets --{name} {flags[name]}: leave that flag out")
+    bases = [args.model, *(skill["model"] for skill in skills if not common.is_gone(skill["model"]))]
+    if not any(bases):
+        raise UserError("the skills' base was a folder, and is not where it was: say where it is with --model")
+    return flags | dict(model=next(filter(None, bases)))
+
+
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
-    if "experts_from" in typed:
-        if args.init_from:
-            raise UserError("--experts_from takes all of its weights from the skills: leave out --init_from")
-        if not args.data:
-            raise UserError("a join needs --data: requests of no skill, or the experts would answer those too")
-        if len(set(skill_names(args))) <= len(args.experts_from):
-            raise UserError("the skills' folders give them their names, so these must differ, and none may be 'other'")
-        first = read_skills(args)[0]["args"]
-        flags = {name: first[name] for name in [*SHARED, "expert", "lora_r"]}
-        flags |= dict(num_experts=len(args.experts_from) + 1, moe_scaling=1.0)
-        for name in [name for name in typed & flags.keys() if vars(args)[name] != flags[name]]:
-            raise UserError(f"--experts_from sets --{name} {flags[name]}: leave that flag out")
-        vars(args).update(flags)
+    if args.experts_from and not options.find_checkpoint(args)[0]:  # a join that has begun needs its skills no more
+        vars(args).update(flags_of_join(args, typed))
+    if "experts_from" in typed and args.init_from:
+        raise UserError("--experts_from takes all of its weights from the skills: leave out --init_from")
+    if args.requests and len(args.requests) != len(args.experts_from or []):
+        raise UserError("--requests needs a file for each skill of --experts_from, in their order")
     args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
     args.dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else args.dtype
     if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, common.EXPORT_TENSORS)):

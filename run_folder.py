@@ -154,7 +154,7 @@ class Run:
     resuming: bool  # false for that of --init_from
     is_same: bool  # it is of the run in --out, and not one that this run branches from
     resumed_from: str | None = None  # the last --resume, which a requeued job must not go back to
-    extra: dict[str, Any]  # what rebuilds the model, beside the flags: config, tokenizer, template, table and longest
+    extra: dict[str, Any]  # what rebuilds the model beside the flags, such as a "config". No export gets its "rows"
     notes: Notes
     weights: Weights
 
@@ -838,7 +838,7 @@ def scores_of(run: Run) -> dict[str, Any]:
     return {name: value for name, value in scores.items() if isinstance(value, float)}
 
 
-def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, **hub: Any) -> None:
+def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, more: str = "", **hub: Any) -> None:
     """The Hub's metadata, the scores, the input format and how to load the weights."""
     from huggingface_hub import ModelCardData
 
@@ -858,6 +858,7 @@ def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, **hub
         f"Base model: `{literal(base)[1:-1]}`. Data: `{literal(data)[1:-1]}`.",
         "## Scores",
         "\n".join(["| Score | Value |", "|---|---|", *table]) if table else "These weights were not evaluated.",
+        *filter(None, [more]),
         "## Input",
         inputs,
         "## Loading",
@@ -872,7 +873,7 @@ def write_run_json(run: Run, folder: Path, tensors: dict[str, Tensor], flags: di
     "./" stands for the export. What --export writes names no path of this machine.
     """
     args = {name: value for name, value in vars(run.args).items() if run.parser.kinds.get(name) != "once"}
-    extra = dict(run.extra)
+    extra = {name: value for name, value in run.extra.items() if name != "rows"}  # no export has anyone's data
     notes: dict[str, Any] = dict(run.notes, source=run.code)
     if "inputs" in run.notes:  # enough to know the data again, and too few to look up a row by
         notes["inputs"] = Inputs(keys=run.notes["inputs"]["keys"][:8], is_whole=False)

@@ -21,8 +21,9 @@ import json
 import math
 import os
 import re
+import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,7 +90,7 @@ class RMT(nn.Module):
 
         self.width = lm.config.get_text_config().hidden_size  # d, except in some of OPT
         self.layers = decoder_layers(lm) if self.kind == "associative" else []
-        self.associations: Any = nn.ModuleList(Association(self.width, args.key_width) for _ in self.layers)
+        self.associations: Any = nn.ModuleList(Association(self.width, args) for _ in self.layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.lm.get_input_embeddings()(tokens)  # the module, not its weight: Gemma scales inside
@@ -225,6 +226,9 @@ class Association(nn.Module):
     write, from each memory token m   k = phi(key(m))       A += k^T beta (value(m) - k A / (k . z))
                                                             z += k^T gamma
 
+    In the paper beta is a sigmoid, which is never zero, and gamma has no gate. So all text moves the memory a little,
+    and over thousands of segments that adds up. Under --exact_writes, which is ours, a shut gate writes nothing at all.
+
     The state is (B, 6k, d + 1): in shapes, k is --key_width, and `phi` makes a key six times as wide.
     """
 
@@ -232,8 +236,10 @@ class Association(nn.Module):
     WRITE_COST = 0.004  # in the loss, under --memory_noise
     PUSH = 0.7  # a write's strength is pushed up by at most this share of the noise, or down by the rest
 
-    def __init__(self, d: int, k: int) -> None:
+    def __init__(self, d: int, args: Args) -> None:
         super().__init__()
+        k = args.key_width
+        self.is_exact = args.exact_writes
         self.query = nn.Linear(d, k, bias=False)
         self.key = nn.Linear(d, k, bias=False)
         self.value = nn.Linear(d, d, bias=False)
@@ -272,6 +278,8 @@ class Association(nn.Module):
                 push = torch.rand_like(strength[:, :1]) + self.PUSH - 1  # (B, 1, 1)
                 strength = strength + noise * push
             beta = strength.sigmoid()
+            if self.is_exact:  # stretched to -0.1..1, and cut off at 0 (Louizos et al., arXiv 1712.01312)
+                beta = (1.1 * beta - 0.1).relu()
             old, seen = self.look_up(state, keys)
             new = self.value(m)  # (B, M, d)
             change = beta * (new - old)  # the new value replaces the old
@@ -283,6 +291,8 @@ class Association(nn.Module):
             z = state[..., -1:]
             is_empty = (z == 0).all(1, keepdim=True)
             gamma = gamma.masked_fill(is_empty, 1.0)
+            if self.is_exact:
+                gamma = gamma.masked_fill(beta == 0, 0.0)
 
             # A += k^T change and z += k^T gamma, in one product.
             both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
@@ -331,16 +341,15 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = build_optimizer(model, weights)
-    accuracy = torch.zeros(())  # of the last few updates
+    tasks = Tasks(data["train"], args)
     scaler = common.grad_scaler(args, device)
-    run.start(optimizer, scaler, accuracy=accuracy)
-    hurries = args.hurry > 0 and not isinstance(data["train"], Corpus)
+    run.start(optimizer, scaler, accuracy=tasks.accuracy, task=tasks.number)
     stock_models.use_cpu_tricks(model, args)
     if args.compile:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)
 
-    batches = fetch(model, data["train"], run.step + 1, run.ahead)
+    batches = fetch(model, tasks.current, run.step + 1, run.ahead)
     for step in run.steps():
         # The schedule is `run.ahead` steps further than `step`, once --hurry has leapt over some: see below.
         lr = common.learning_rate(args, step + run.ahead)
@@ -362,9 +371,10 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
             loss += part.detach()
             right += (wrong == 0).sum()
-        if hurries and accuracy > MASTERED:  # this stage is learned, so the rate, the noise and the curriculum move on
+        if tasks.are_mastered:  # this stage is learned, so the rate, the noise and the curriculum move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
-        batches = fetch(model, data["train"], step + 1, run.ahead)  # while the device works
+        trained = tasks.draw_next(step)
+        batches = fetch(model, tasks.current, step + 1, run.ahead)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -378,9 +388,9 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         length = batch.scored.shape[1]
         run.count(common.global_batch(args) * length, finite)
         shown = dict[str, float](segments=math.ceil(length / batch.segment_length))
-        if hurries:
-            accuracy.lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
-            shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
+        if tasks.are_watched:
+            tasks.accuracy[trained].lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
+            shown |= tasks.describe() | dict(schedule=(step + run.ahead) / args.steps)
 
         if run.skips == run_folder.MAX_SKIPS:
             raise run.diverged()
@@ -430,6 +440,40 @@ def build_optimizer(model: RMT, weights: list[nn.Parameter]) -> torch.optim.Opti
     if args.optimizer == "muon":
         return stock_models.Muon(groups, **settings, betas=(0.9, 0.99))
     return torch.optim.AdamW(groups, **settings, fused=True)
+
+
+class Tasks:
+    """How well the training questions go. Under --focus each of their files is a task, and an update trains on one."""
+
+    def __init__(self, data: Data, args: Args) -> None:
+        self.seed = args.seed
+        self.parts: dict[str, Any] = data.by_file() if args.focus and isinstance(data, Questions) else {"": data}
+        self.are_watched = len(self.parts) > 1 or (args.hurry > 0 and not isinstance(data, Corpus))
+        self.accuracy = torch.zeros(len(self.parts))  # over each one's last few updates
+        self.drawn = np.zeros((), np.int64)  # the next update's
+        self.number = torch.from_numpy(self.drawn)  # the same memory, for checkpoints
+
+    @property
+    def current(self) -> Data:
+        return list(self.parts.values())[self.drawn]
+
+    @property
+    def are_mastered(self) -> bool:
+        return self.are_watched and bool(self.accuracy.min() > MASTERED)
+
+    def draw_next(self, step: int) -> int:
+        """The more of a task's answers are wrong, the likelier it is. Returns the one before."""
+        before = int(self.drawn)
+        if len(self.parts) > 1:
+            odds = 1.05 - self.accuracy.double().numpy()  # one that is learned still comes up, or it would be forgotten
+            rng = np.random.default_rng([self.seed, step, 4])
+            self.drawn[...] = rng.choice(len(odds), p=odds / odds.sum())
+        return before
+
+    def describe(self) -> dict[str, float]:
+        percent = (100 * self.accuracy).tolist()
+        by_file = {f"{name}_accuracy": value for name, value in zip(self.parts, percent, strict=True) if name}
+        return by_file | dict(accuracy=float(np.mean(percent)))
 
 
 def memory_noise(args: Args, step: int) -> float:
@@ -611,9 +655,12 @@ class Book:
     def sentence_starts(self, tokens: np.ndarray) -> np.ndarray:
         return np.append(0, 1 + np.flatnonzero(self.ends_sentence[tokens[:-1]]))
 
-    def hide(self, story: np.ndarray, length: int, rng: np.random.Generator) -> list[np.ndarray]:
+    def hide(
+        self, story: np.ndarray, length: int, rng: np.random.Generator, alter: Callable = np.asarray
+    ) -> list[np.ndarray]:
         """`length` tokens of the book with the story's sentences, in their order, at random boundaries of its own.
 
+        `alter` is applied to each stretch of the book.
         The comments follow a book of 10 tokens whose sentences start at 0, 4 and 7, a length of 9, and two sentences.
         """
         sentences = np.split(story, self.sentence_starts(story)[1:])
@@ -626,10 +673,25 @@ class Book:
         drawn = np.sort(rng.integers(first, after_last, len(sentences)))  # say 3 4
         laps_of_picks, picks = np.divmod(drawn, count)  # the book's sentences 0 and 1, in its second lap
         places = [low, *(laps_of_picks * size + self.starts[picks]).tolist(), low + length]  # 7 10 14 16
-        pieces = ring(self.tokens, low, places[1])
+        pieces = [*map(alter, ring(self.tokens, low, places[1]))]
         for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
-            pieces += [sentence, *ring(self.tokens, start, end)]
+            pieces += [sentence, *map(alter, ring(self.tokens, start, end))]
         return pieces
+
+
+def with_decoys(filler: np.ndarray, sources: list[np.ndarray], rate: float, rng: np.random.Generator) -> np.ndarray:
+    """At each place, by this `rate`, one to three tokens of a source take the filler's place.
+
+    A book seldom names someone of the story, so the model would never learn that "How are you, Mary?" is no fact.
+    """
+    filler = filler.copy()
+    for at in np.flatnonzero(rng.random(len(filler)) < rate):
+        source = sources[rng.integers(len(sources))]
+        start = rng.integers(max(len(source), 1))
+        scrap = source[start : start + rng.integers(1, 4)]
+        scrap = scrap[: len(filler) - at]
+        filler[at : at + len(scrap)] = scrap
+    return filler
 
 
 class Record(NamedTuple):
@@ -650,11 +712,15 @@ class Questions:
         self.args = args
         self.by_length = np.argsort([len(record.story) for record in records], kind="stable")
 
-    def text(self, i: int, length: int, seed: list[int]) -> Text:
+    def text(self, i: int, length: int, seed: list[int], decoys: float = 0.0) -> Text:
         """Of `length` positions, unless there is no book or the record is longer."""
         story, question, answer, *_ = self.records[i]
         room = length + 1 - len(self.start) - len(story) - len(question) - len(answer)
-        pieces = self.book.hide(story, room, np.random.default_rng(seed)) if self.book and room > 0 else [story]
+        pieces = [story]
+        if self.book and room > 0:
+            rng = np.random.default_rng(seed)
+            scatter = functools.partial(with_decoys, sources=[story, question], rate=decoys, rng=rng)
+            pieces = self.book.hide(story, room, rng, scatter if decoys else np.asarray)
         return Text([self.start, *pieces, question, answer], len(answer))
 
     def sample(self, n: int, start: int, count: int, fraction: float = 1.0) -> list[Text]:
@@ -668,10 +734,14 @@ class Questions:
             places = pooled.reshape(4, count)[[0, 2, 1, 3][turn]]
         picks = self.by_length[(fraction * places).astype(int)]
         lengths = n * S - np.random.default_rng([seed, start, 1]).integers(S, size=count)
-        return [self.text(picks[i], lengths[i], [seed, start + i, 2]) for i in range(count)]
+        return [self.text(picks[i], lengths[i], [seed, start + i, 2], self.args.decoys) for i in range(count)]
 
     def cover(self, n: int) -> list[Text]:
         return [self.text(i, n * segment_length(self.args), [i, 3]) for i in range(len(self.records))]
+
+    def by_file(self) -> dict[str, Questions]:
+        files = itertools.groupby(self.records, lambda record: record.file)
+        return {file: Questions(list(records), self.book, self.start.tolist(), self.args) for file, records in files}
 
 
 THINGS = "grass sky sun road river house door field".split()
@@ -1126,12 +1196,18 @@ def read_texts(model: RMT, texts: list[Text], use_memory: bool) -> tuple[Tensor,
     """
     S = model.segment_length
     length = max(text.length for text in texts)
-    scored_from = 0 if model.args.sliding_window else min(text.length - text.scored for text in texts) // S * S
-    lows = sorted({*range(0, length, 16 * S), scored_from}) if use_memory else [*range(scored_from, length, S)]
+    scored_from = min(text.length - text.scored for text in texts) // S * S
+    if model.args.sliding_window:
+        scored_from = 0
+        lows = [0]
+    elif use_memory:
+        lows = sorted({*range(0, length, 16 * S), scored_from})
+    else:
+        lows = [*range(scored_from, length, S)]
     state = kept = model.first_state(len(texts))
     loss = torch.zeros((), dtype=torch.float64, device=state.device)
     wrong = torch.zeros(len(texts), device=state.device)
-    blocks = list(itertools.pairwise([0, length] if model.args.sliding_window else [*lows, length]))
+    blocks = list(itertools.pairwise([*lows, length]))
     for low, high in common.progress(blocks, "blocks"):
         kept = state if low == scored_from else kept
         carry = use_memory and high < length
@@ -1158,7 +1234,8 @@ def evaluate(
     """The scores on texts of n segments and, given the `stop` token, the answer to each question."""
     texts = data.cover(n)
     counts = [(text.length - 1) // model.segment_length for text in texts]
-    alike = itertools.groupby(sorted(range(len(texts)), key=counts.__getitem__), counts.__getitem__)
+    by_count = sorted(range(len(texts)), key=lambda i: counts[i])
+    alike = itertools.groupby(by_count, key=lambda i: counts[i])  # a batch's texts have as many segments
     size = model.args.eval_batch_size or model.args.batch_size
     batches = [rows for _, group in alike for rows in common.chunks(list(group), size)]
     summed = torch.zeros((), dtype=torch.float64, device=model.memory.device)
@@ -1175,7 +1252,9 @@ def evaluate(
     _, right, answers = zip(*sorted(common.gather(done)), strict=True)
     mean_loss = common.total(summed) / int(sum(text.scored for text in texts))
     scores = dict(loss=mean_loss, ppl=math.exp(min(mean_loss, 700)))
-    return scores if isinstance(data, Corpus) else scores | percentages(data, "accuracy", right), list(answers)
+    if not isinstance(data, Corpus):
+        scores |= percentages(data, "accuracy", right)
+    return scores, list(answers)
 
 
 def percentages(data: Data, metric: str, values: Sequence[float]) -> dict[str, float]:
@@ -1250,6 +1329,7 @@ class Reader:
         self.memory = model.first_state(1)
         self.tokens = torch.full((1, model.args.overlap), PADDING, device=model.memory.device)  # of this segment
         self.cache = None
+        self.block = 1  # segments to try at once: see `advance`
 
     def fork(self) -> Reader:
         """Another reader at the same place. No tensor is changed in place but the cache, which it makes anew."""
@@ -1269,10 +1349,7 @@ class Reader:
                 self.tokens = self.tokens[:, -S * model.args.max_n_segments :]
                 return model.predict(model.embed(self.tokens), [0], [-1])[1][0]
             while self.tokens.shape[1] > full:
-                if len(model.memory):
-                    self.memory = model.segment(self.memory, self.tokens[:, :full], tokens, np.zeros(1), write=True)[0]
-                self.tokens = self.tokens[:, S:]
-                self.cache = None
+                self.advance()
             x = model.embed(tokens)
             if self.cache is None:
                 before, _ = model.around_text(self.memory)
@@ -1283,6 +1360,39 @@ class Reader:
             raise UserError(f"the code of {type(model.lm).__name__} ignores `cache=`, so it can't generate: update it")
         self.cache = out.get("cache")
         return out.logits[0, -1]
+
+    def advance(self) -> None:
+        """Past the first full segment or, under --exact_writes, past a block of them.
+
+        Most segments then leave the memory as it is, so a block is read as one batch, against the same memory. That is
+        right up to the first one that writes. The block halves after a write, and doubles after none.
+        """
+        model = self.model
+        S = model.segment_length
+        full = model.args.overlap + S
+        block = self.tokens[0, :-1].unfold(0, full, S)[: self.block]  # (segments, overlap + S)
+        done = 1
+        if len(model.memory):
+            states = self.states_after(block)
+            writers = [0]
+            if model.args.exact_writes:
+                writers = (states != self.memory).flatten(1).any(1).nonzero().flatten().tolist()
+            if writers:
+                done = writers[0] + 1
+                # A batch may round otherwise, so the state that is kept comes from that segment alone.
+                self.memory = states if len(block) == 1 else self.states_after(block[done - 1 : done])
+                self.block = max(self.block // 2, 1)
+            else:
+                done = len(block)
+                most = (2**15 if block.is_cuda else 2**12) // model.args.input_size  # a CPU's cache holds no more
+                self.block = max(min(2 * self.block, most), 1)
+        self.tokens = self.tokens[:, done * S :]
+        self.cache = None
+
+    def states_after(self, segments: Tensor) -> Tensor:
+        memory = self.memory.expand(len(segments), *self.memory.shape[1:])
+        nothing_scored = np.zeros(1)
+        return self.model.segment(memory, segments, segments, nothing_scored, write=True)[0]
 
 
 def generate(
@@ -1310,33 +1420,70 @@ def generate(
     return new
 
 
-def read_text(model: RMT, tokens: list[int]) -> Reader:
+def read_text(model: RMT, tokens: Any) -> Reader:
+    """`tokens` are a list, or an array, which may lie on the disk."""
     reader = Reader(model)
-    for block in common.progress(common.chunks(tokens, 100 * model.segment_length), "reading"):
-        reader.read(torch.tensor([block], device=model.memory.device))
+    for part in common.progress(common.chunks(tokens, 512 * model.segment_length), "reading"):
+        reader.read(common.to_device(np.array([part], np.int64), model.memory.device))
     return reader
+
+
+def stripped(parts: Iterable[str]) -> Iterator[str]:
+    """As `str.strip`, of a text that comes in parts."""
+    gap = None  # the white space since the last word, once there has been one
+    for part in parts:
+        text = part.lstrip() if gap is None else gap + part
+        if text:
+            yield text.rstrip()
+            gap = text[len(text.rstrip()) :]
+
+
+def without_last_line_end(parts: Iterable[str]) -> Iterator[str]:
+    before = ""
+    for part in parts:
+        yield before
+        before = part
+    yield before.removesuffix("\n")
+
+
+def tokens_on_disk(tokenizer: Any, parts: Iterable[str], is_story: bool) -> np.ndarray:
+    """So that a text's length costs no memory. A story has the tokens that `encode_part` would give it."""
+    if is_story:
+        parts = itertools.chain([" "], stripped(parts))
+    with common.blame("can't keep the text's tokens in a temporary file"), tempfile.TemporaryFile() as file:
+        file.write(np.array(start_tokens(tokenizer), np.int32).tobytes())
+        has_words = False
+        for tokens in common.progress(encode(tokenizer, parts), "tokenising"):
+            has_words = has_words or bool(tokenizer.decode(tokens).strip())
+            file.write(np.array(tokens, np.int32).tobytes())
+        file.flush()
+        return np.memmap(file, np.int32, "r") if has_words else np.zeros(0, np.int32)
 
 
 def generate_file(model: RMT, tokenizer: Any, args: Args) -> dict[str, float]:
     """Continues each text, or answers the questions about it. A text is read once, however many those are."""
     source = Files([Path(args.generate)])
     has_records = readers.holds_rows(source)
+    tasks: list[tuple[Iterable[str], list[str]]]  # a text in parts, and the questions
     if not has_records:
-        tasks = [("\n".join(readers.read_lines(source[0])), args.question)]
+        tasks = [(without_last_line_end(readers.read_blocks(source[0])), args.question)]
     elif asks_questions(source, args.text_field):
         asked = map(read_question, read_records(source, args.text_field))
-        tasks = [(story, args.question or [question]) for story, question in asked]
+        tasks = [([story], args.question or [question]) for story, question in asked]
     else:
-        tasks = [(row.text(args.text_field), args.question) for row in read_records(source, args.text_field)]
+        tasks = [([row.text(args.text_field)], args.question) for row in read_records(source, args.text_field)]
     if common.rank() > 0:
         return {}
-    for text, questions in tasks:
-        if not all(part.strip() for part in [text, *(questions or [])]):
+    for parts, questions in tasks:
+        tokens = tokens_on_disk(tokenizer, parts, is_story=bool(questions))
+        if not len(tokens) or not all(question.strip() for question in questions or []):
             raise UserError(f"a text or a question of --generate {args.generate} is empty")
-        tokens = start_tokens(tokenizer)
-        tokens += encode_part(tokenizer, text) if questions else itertools.chain(*encode(tokenizer, [text]))
-        prompts = [encode_part(tokenizer, question) for question in questions] if questions else [[tokens.pop()]]
-        reader = read_text(model, tokens)
+        if questions:
+            reader = read_text(model, tokens)
+            prompts = [encode_part(tokenizer, question) for question in questions]
+        else:
+            reader = read_text(model, tokens[:-1])
+            prompts = [tokens[-1:].tolist()]
         settings = args.max_new_tokens, args.temperature, args.top_k, tokenizer.eos_token_id
         for prompt in prompts:
             torch.manual_seed(args.seed)
@@ -1419,7 +1566,8 @@ DEMO |= dict(eval_batch_size=100, eval_lengths=[2, 100, 300], memory="paper")
 PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps=200, eval_keys=100, memory="paper")
 # The defaults of --model_cfg tiny, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
-TINY |= dict(steps=7500, hurry=2, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
+TINY |= dict(steps=10000, hurry=3, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
+TINY |= dict(focus=True, decoys=0.02)
 TINY |= dict(optimizer="muon", lr=2e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 
@@ -1454,6 +1602,7 @@ def build_parser() -> options.Parser:
     flag("--input_size", type=COUNT, default=128, help="positions the backbone sees: a segment and the memory")
     flag("--overlap", type=WHOLE, default=0, help="tokens of the segment before that each one reads again")
     flag("--key_width", type=COUNT, default=64, help="of the associative memory, k")
+    flag("--exact_writes", **SWITCH, help="a shut gate of the associative memory writes nothing at all")
     flag("--freeze_model_weights", **SWITCH, help="train only memory, LoRA and adapters")
     flag("--use_lora", **SWITCH, help="train LoRA on the attention in place of the backbone")
     flag("--lora_attn_dim", type=COUNT, default=8, help="LoRA's rank")
@@ -1468,6 +1617,8 @@ def build_parser() -> options.Parser:
     flag("--curriculum", nargs="+", help="segment counts of successive stages, which share --steps equally")
     flag("--story_warmup", type=SHARE, default=0.0, help="share of --steps without filler, in short segments")
     flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 97%% of answers are right")
+    flag("--focus", **SWITCH, help="an update trains on one file of questions, most often on the least learned")
+    flag("--decoys", type=SHARE, default=0.0, help="share of training's filler that starts a scrap of the story")
     flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")
@@ -1502,7 +1653,7 @@ def preset(args: Args) -> dict[str, Any]:
         return PRETRAINED_DEMO if args.model else DEMO
     if args.model_cfg != "tiny":
         return {}
-    return TINY | dict(memory_noise=12.0) if args.memory == "associative" else TINY
+    return TINY | dict(memory_noise=12.0, exact_writes=True) if args.memory == "associative" else TINY
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
@@ -1523,6 +1674,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--k2 and --steps should be at least 1, though --k2 -1 is all segments")
     if args.memory == "associative" and args.num_mem_tokens and args.compile:
         raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
+    if args.exact_writes and args.memory != "associative":
+        raise UserError("--exact_writes is a rule of --memory associative: pass that, or --exact_writes False")
     if args.question and not args.generate:
         raise UserError("--question needs the text that it is about: name the file with --generate")
     if segment_length(args) < 1:

@@ -1,7 +1,8 @@
 """Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
 
 python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
-python docs/plot.py recall out/qa1 out/two out/qa4 out/qa5
+python docs/plot.py recall out/qa1 out/four
+python docs/plot.py writes out/qa1
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/all maths.jsonl code.jsonl chat.jsonl
 """
@@ -89,6 +90,42 @@ def recall(*runs: Path) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
 
 
+def writes(run: Path) -> None:
+    """Where the memory changes in three validation texts of 128,000 tokens, beside where their facts are."""
+    import torch
+
+    import rmt_lm
+
+    model, tokenizer = rmt_lm.load(run)
+    model.args.eval_only = True
+    model.args.out = str(run)
+    questions: Any = rmt_lm.load_data(model.args, tokenizer, {})[0]["val"]
+    S = model.segment_length
+    picks = questions.by_length[[len(questions.records) * k // 4 for k in (1, 2, 3)]]
+    _, panels = plt.subplots(len(picks), figsize=(8, 3.4), sharex=True, layout="constrained")
+    for i, axes in zip(picks, panels, strict=True):
+        text = questions.text(i, 128_000, [i, 3])
+        starts = np.cumsum([0, *map(len, text.pieces)])
+        facts = [
+            at
+            for at, part in zip(starts, text.pieces, strict=False)
+            if np.shares_memory(part, questions.records[i].story)
+        ]
+        reader = rmt_lm.Reader(model)
+        changes = []
+        for segment in torch.tensor(text.tokens(0, text.length)).split(S):
+            before = reader.memory
+            reader.read(segment[None])  # which finishes the segment before it
+            changes.append(float((reader.memory - before).norm()))
+        written = np.flatnonzero(changes)
+        axes.plot(facts, [1] * len(facts), "C1v", label="a fact")
+        axes.vlines((written - 0.5) * S, 0, 0.8, label="a segment that changes the memory at all")
+        axes.set(yticks=[], ylim=(0, 1.2))
+        axes.set_title(f"{len(facts)} facts, and {len(written)} of {len(changes):,} segments write", fontsize=9)
+    panels[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1.3), ncols=2, frameon=False)
+    axes.set(xlabel="place in the text (tokens)")
+
+
 def experts(*paths: Path) -> None:
     """For each run and each file of records, the load that its first 20 put on each expert."""
     import torch
@@ -140,7 +177,7 @@ def load(*runs: Path) -> None:
 
 
 if __name__ == "__main__":
-    pictures: dict[str, Callable] = dict(curves=curves, recall=recall, load=load, experts=experts)
+    pictures: dict[str, Callable] = dict(curves=curves, recall=recall, writes=writes, load=load, experts=experts)
     if len(sys.argv) < 3 or sys.argv[1] not in pictures:
         sys.exit(__doc__)
     name, *folders = sys.argv[1:]

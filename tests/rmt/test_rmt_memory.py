@@ -167,7 +167,7 @@ def test_under_noise_each_write_costs_its_strength(lab):
 def test_noise_pushes_a_write_both_ways():
     """Or evaluation, which has no push, would write more faintly than training ever did."""
     torch.manual_seed(0)
-    association = tiny.shake(rmt_lm.Association(8, 4))
+    association = tiny.shake(rmt_lm.Association(8, common.Args(key_width=4, exact_writes=False)))
     state, m = torch.zeros(2000, 24, 9), torch.randn(1, 1, 8).expand(2000, -1, -1)
     plain, pushed = (association.write(state, m, noise)[..., :-1].norm(dim=(1, 2)) for noise in (0.0, 3.0))
     assert (pushed < plain).float().mean().item() == pytest.approx(0.3, abs=0.04)

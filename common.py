@@ -470,7 +470,9 @@ def write(path: Path, content: str | Saved) -> None:
 
 def best_file(run: str | Path) -> Path | None:
     """The weights that a checkpoint, a run folder or an export stands for."""
-    names = ["", "best.pt", "last.pt", EXPORT_FLAGS, "moe_config.json"]
+    if os.path.isfile(run):
+        return Path(run)
+    names = ["best.pt", "last.pt", EXPORT_FLAGS, "moe_config.json"]
     return next((Path(run, name) for name in names if Path(run, name).is_file()), None)
 
 

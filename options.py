@@ -1,4 +1,4 @@
-"""The flags that every run has, and where a flag's value comes from."""
+"""The flags that every run has, and where their values come from: the command, a checkpoint or a preset."""
 
 from __future__ import annotations
 
@@ -182,7 +182,8 @@ class Parser(argparse.ArgumentParser):
         return {name: parsed[name] for name in self.kinds if parsed[name] is not None}
 
     def resolve(self, argv: Any, preset: Callable[[Args], dict], paper: dict) -> tuple[Args, set[str], set[str]]:
-        """The flags, the names of those that were typed, and of those that were typed or come from a checkpoint.
+        """Returns `args`, `typed` and `given`. The last two are names: of the flags on the command line, and of those
+        that are either there or in the checkpoint.
 
         A typed flag beats the checkpoint's, then `paper`'s under --paper, then the `preset`'s, then the default.
         """
@@ -302,8 +303,10 @@ def find_checkpoint(args: Args) -> tuple[Path | None, bool]:
         own = common.best_file(Path(args.out, "last.pt") if trains(args) else args.out)
     if args.resume and not (own and trains(args) and has_gone_back(own, args.resume)):
         own = common.best_file(args.resume)
-        if not own or (trains(args) and os.path.isdir(args.resume)):
+        if not own:
             raise UserError(f"--resume {args.resume}: no such file")
+        if trains(args) and os.path.isdir(args.resume):
+            raise UserError(f"--resume {args.resume} is a folder: name a file in it, such as last.pt")
     if own:
         return own, True
     if args.init_from:
@@ -330,6 +333,8 @@ def check_new_start(args: Args) -> None:
         advice = f"repeat `{shlex.join(first)}`, or give the demo another --out"
         raise UserError(f"{args.out} can't give its flags to a run that starts anew: {advice}")
 
+
+# ---- Whether the code is the one that trained it
 
 SHARED_FILES = ["common.py", "options.py", "run_folder.py", "stock_models.py", "readers.py"]
 

@@ -1,4 +1,4 @@
-"""A path or a Hub id becomes splits of lines or records, and their tokens are cached. It knows no method."""
+"""Users' data, for any method: a path or a Hub id becomes splits of records, cached tokens, and answers' words."""
 
 from __future__ import annotations
 

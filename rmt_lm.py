@@ -354,7 +354,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         # The schedule is `run.ahead` steps further than `step`, once --hurry has leapt over some: see below.
         lr = common.learning_rate(args, step + run.ahead)
         for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("scale", 1)
+            group["lr"] = lr * group.get("scale", 1)  # --memory_lr_scale, for the memory's weights
         noise = memory_noise(args, step + run.ahead)
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.

@@ -1,4 +1,4 @@
-"""A run's folder, log and progress, and an export's folder and card."""
+"""What a command writes: a run's folder, with its log, saves and progress, and an export's folder and card."""
 
 from __future__ import annotations
 
@@ -149,10 +149,10 @@ class Run:
     state: State  # of that folder. Only rank 0 keeps it up to date
 
     # The checkpoint that it starts from
-    source: Path | None
+    loaded_from: Path | None
     saved: Saved  # its content, until `start`
     resuming: bool  # false for that of --init_from
-    is_same: bool  # it is of the run in --out, and not one that this run branches from
+    is_same = False  # it is one that the run in --out saved, and not one that this run branches from
     resumed_from: str | None = None  # the last --resume, which a requeued job must not go back to
     extra: dict[str, Any]  # what rebuilds the model beside the flags, such as a "config". No export gets its "rows"
     notes: Notes
@@ -193,13 +193,15 @@ class Run:
         self.code = options.code_digest(parser.script)
         self.out = Path(args.out)
 
+        # The parser has found and read it too, but only for its flags.
         common.wait_to_see(self.out, lambda: options.find_checkpoint(args))
-        self.source, self.resuming = options.find_checkpoint(args)
-        self.saved = common.read_checkpoint(self.source) if self.source else {}
-        self.is_same = bool(self.source and self.resuming and self.source.parent.resolve() == self.out.resolve())
+        self.loaded_from, self.resuming = options.find_checkpoint(args)
+        self.saved = common.read_checkpoint(self.loaded_from) if self.loaded_from else {}
+        if self.loaded_from and self.resuming:
+            self.is_same = self.loaded_from.resolve() in [file.resolve() for file in self.files(CHECKPOINTS)]
         self.extra = self.saved.get("extra", {})
         self.notes = self.saved.get("notes", {}).copy()
-        self.weights = describe_weights(self.source, self.saved)
+        self.weights = describe_weights(self.loaded_from, self.saved)
         if self.resuming:
             self.resumed_from = self.saved.get("resumed_from")
         else:
@@ -229,14 +231,16 @@ class Run:
         return "train anew: give all of the run's flags, with --restart or another --out"
 
     def check_flags(self) -> None:
-        self.parser.warn_of_unknown_flags(self.saved, self.source)
+        self.parser.warn_of_unknown_flags(self.saved, self.loaded_from)
         locked = [name for name in options.BASE if name in self.parser.kinds]
         if self.resuming:
             locked = self.parser.named("model")
+        if self.resuming and not trains(self.args) and "init_from" in self.typed:  # --out's weights come first
+            locked.append("init_from")
         if self.resuming and trains(self.args):
             locked += self.parser.named("training")
             if "optimizer" not in self.saved:
-                raise UserError(f"{self.source} holds weights only: --resume a snapshot, or use it as --init_from")
+                raise UserError(f"{self.loaded_from} holds weights only: --resume a snapshot, or use it as --init_from")
         changes = []
         for name in locked:
             before = self.saved["args"].get(name, self.parser.get_default(name))
@@ -246,14 +250,14 @@ class Run:
                 changes.append(f"--{name} {before} (now {now})")
         if changes:
             advice = f"restore that, or {self.how_to_start_anew}" if self.resuming else "restore that"
-            raise UserError(f"{self.source} was trained with {', '.join(changes)}: {advice}")
+            raise UserError(f"{self.loaded_from} was trained with {', '.join(changes)}: {advice}")
 
     def check_code(self) -> None:
         """Edited code takes up a run's weights only if they are named."""
         if not self.resuming or self.args.resume or not self.parser.is_edited(self.saved):
             return
-        problem = f"the source was edited after it trained {self.source}"
-        advice = f"run the copy in {self.out}, or pass --resume {self.source} to use those weights with this code"
+        problem = f"the source was edited after it trained {self.loaded_from}"
+        advice = f"run the copy in {self.out}, or pass --resume {self.loaded_from} to use those weights with this code"
         if trains(self.args):
             raise UserError(f"{problem}: {advice}, or {self.how_to_start_anew}")
         if self.args.export:
@@ -274,8 +278,8 @@ class Run:
         if export := export_around(self.out):
             raise UserError(f"{export} is an export: choose another --out, and start from it with --init_from")
         starts = [Path(args.model)] if args.model else []
-        if self.source and not self.resuming:
-            starts.append(self.source.parent)
+        if self.loaded_from and not self.resuming:
+            starts.append(self.loaded_from.parent)
         for start in starts:
             if start.resolve() in (self.out.resolve(), self.out.resolve() / "export"):
                 raise UserError(f"this run would replace {start}, which it starts from: choose another --out")
@@ -363,7 +367,7 @@ class Run:
         if self.saved and about.get("hold_out") not in (None, self.notes.get("hold_out")):
             may_leak = is_other_data if self.resuming else self.has_met(about)
             if may_leak:
-                problem = f"the data, or how it is read, is not quite that of {self.source}"
+                problem = f"the data, or how it is read, is not quite that of {self.loaded_from}"
                 advice = "name the data to score with --val_data"
                 raise UserError(f"{problem}, so its hold-out may have been trained on: {advice}")
 
@@ -423,8 +427,8 @@ class Run:
         if not has_best:
             self.best = -math.inf
             self.stale = 0
-        if self.source and self.resuming and self.source.resolve() != (self.out / "last.pt").resolve():
-            self.resumed_from = os.path.abspath(self.source)  # see `options.has_gone_back`
+        if self.loaded_from and self.resuming and self.loaded_from.resolve() != (self.out / "last.pt").resolve():
+            self.resumed_from = os.path.abspath(self.loaded_from)  # see `options.has_gone_back`
             self.save()
         self.saved = {}
 
@@ -457,7 +461,10 @@ class Run:
             self.scaler.load_state_dict(saved["scaler"])
         self.step = saved["step"]
         self.ahead = saved["ahead"]
-        say(f"resuming after step {self.step}, from {self.source}")
+        say(f"resuming after step {self.step}, from {self.loaded_from}")
+        if args.steps != saved["args"]["steps"] and not self.is_at_end:
+            rate = common.learning_rate(args, self.step + self.ahead + 1)
+            say(f"the schedule now ends at step {args.steps:,}, so the rate goes on from {rate:.3g}")
         if saved["data"] == self.data:
             self.best = saved["best"]
             self.stale = saved["stale"]
@@ -488,8 +495,8 @@ class Run:
         is_same_code = self.is_same and self.state.get("source") == self.code
         would_be_lost = [file for file in replaced if not (is_same_code and self.is_untouched(file))]
         moved = [file for file in self.files(CHECKPOINTS) if not self.goes_on_with(file)]
-        if moved:
-            moved += self.files([*SCORES, "export"])  # which were made from them
+        if moved or not self.state:  # they were made from those, or by someone else
+            moved += self.files([*SCORES, "export"])
         if moved or would_be_lost or is_cut:
             self.set_aside(moved, copied=self.files([*self.source_code, "config.json", log.name, common.STATE_FILE]))
 
@@ -505,8 +512,8 @@ class Run:
             with common.atomic(self.out / name) as written:
                 written.write(text.encode())
         self.note_as_written(self.out / name for name in texts if name != log.name)
-        if self.source and self.resuming and not self.is_same:
-            self.bring_along(self.source.with_name("best.pt"))
+        if self.loaded_from and self.resuming and not self.is_same:
+            self.bring_along(self.loaded_from.with_name("best.pt"))
 
     @property
     def is_own_run(self) -> bool:
@@ -575,8 +582,9 @@ class Run:
         self.skips = 0 if finite else self.skips + 1
 
     def diverged(self) -> UserError:
-        advice = "Lower --lr or try --dtype fp32; the last checkpoint is kept"
-        return UserError(f"the gradient or the validation loss is non-finite at step {self.step}. {advice}")
+        problem = f"the gradient or the validation loss is non-finite at step {self.step}"
+        advice = "go on with --dtype fp32, or train with a lower --lr in another --out"
+        return UserError(f"{problem}, and the last checkpoint is kept: {advice}")
 
     def is_best(self, score: float) -> bool:
         """Whether a validation's score is the highest yet. Otherwise it counts against --patience."""
@@ -783,7 +791,7 @@ def made_of(run: Run) -> str:
 def compare(run: Run, wanted: np.ndarray, own_losses: Callable, exported_losses: Callable, dtype: str) -> str | None:
     """What is wrong with an export, if anything. Medians, since rounding may tip a router's choice in one example."""
     weights = list(run.model.parameters())
-    tolerance = 1e-3  # of a token's loss
+    tolerance = 1e-4  # of a token's loss
     if dtype != "fp32":  # what rounding does to the run's own model, it may do to the export
         for weight in weights:
             weight.data = weight.data.to(common.DTYPES[dtype])

@@ -1115,6 +1115,7 @@ SPELLINGS = """
 
 def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, SPELLINGS, "--criterion --num-workers --world-size")
+    # --lr, left out, is `default_rate`'s.
     parser.set_defaults(steps=4000, log_every=100, eval_every=1000, save_every=1000, eval_batch_size=64)
     # fmt: off
     flag = parser.section("model")
@@ -1163,6 +1164,15 @@ def preset(args: Args) -> dict[str, Any]:
     return {} if args.model or args.config else SCRATCH
 
 
+def default_rate(args: Args) -> float:
+    if args.model:
+        return 1e-4
+    if args.config:
+        return 7e-4
+    _, _, width, _ = SIZES[args.size]
+    return (1.1 if args.optim == "muon" else 0.25) / width  # a wider model needs a lower one
+
+
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if args.steps < 0:
@@ -1174,8 +1184,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     if args.paper and args.config and not Path(args.config).is_file() and "tokenizer" not in given:
         args.tokenizer = args.config  # the authors train no BPE
     if args.lr is None:
-        from_scratch = (1.1 if args.optim == "muon" else 0.25) / SIZES[args.size][2]
-        args.lr = 1e-4 if args.model else 7e-4 if args.config else from_scratch
+        args.lr = default_rate(args)
     if args.do_sample and "num_beams" not in typed:
         args.num_beams = 1
     if "temperature" in typed and args.generate:

@@ -1,4 +1,4 @@
-"""transformers' models in and out: loading them, tricks that make their training faster, and what servers need."""
+"""Stock models in and out: loading them, faster stand-ins for stock parts (Muon too), and what servers need."""
 
 from __future__ import annotations
 

@@ -1,14 +1,16 @@
-"""Trains skills apart and joins them, beside LoRAs that are merged or trained together: the table of docs/moe.md.
+"""Trains six skills apart and joins their exports, beside LoRAs that are merged: the table of docs/moe.md.
 
-    python docs/get_data.py gsm8k multi30k ag_news
-    python tests/skills.py --data data --other alpaca_en_demo.json --out out/skills
+    python docs/get_data.py skills
+    python tests/skills.py --data data/skills --out out/skills
 
-What is finished under --out is not trained again.
+What is finished under --out is not made again. All that is measured goes through stock transformers and peft.
 """
 
 import argparse
-import csv
+import functools
 import json
+import random
+import re
 import sys
 from pathlib import Path
 
@@ -20,149 +22,146 @@ import tiny
 import torch
 import transformers
 
-import moe_sft
-
-BASE = "HuggingFaceTB/SmolLM2-135M"
-SKILLS = ["maths", "translate", "topics"]
-BATCH = dict(maths=4, translate=8, topics=12, german=8)  # about as many tokens each
-STEPS = 30
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = dict(topics=12, stories=12, ends=8, translate=8, german=8, maths=4)  # about as many tokens each
+ROWS = dict(topics=60, stories=60, ends=60, translate=32, german=32, maths=16, other=40)  # that are measured
+NEW_TOKENS = dict(translate=32, german=48, maths=128, other=32)  # the other skills are scored by exact answers
+ROLES = dict(user="prompt", assistant="completion")
 EXPERT = "--expert swiglu --num_experts 1 --lora_r 0"
 LORA = "--num_experts 0 --lora_r 11 --lora_alpha 22 --lr 2e-3 --schedule linear"  # 3.4M weights, as an expert has 3.3M
-MERGES = [
-    ("cat", 1 / 3, None),
-    ("cat", 0.6, None),
-    ("cat", 1.0, None),
-    ("ties_svd", 1.0, 0.5),
-    ("dare_linear", 1 / 3, 0.5),
-]
+MERGES = [("cat", 1 / 6, None), ("cat", 1 / 3, None), ("cat", 0.5, None), ("ties_svd", 1.0, 0.5)]
+# A label, a place, the JSON, GSM8K's sums, or German. An answer that repeats its request is the translator's.
+SKILLS_FORM = r'^\W*(world|sports|business|technology|\w+room|hallway|kitchen|garden|office)\W*$|"first"|<<|####'
+SKILLS_FORM += r"|\b([Ee]in|[Ee]ine|[Dd]er|und|ist|mit)\b"
 
 
-def write_records(data, other, out):
-    """Each kind's training, validation and test records."""
-
-    def lines(name):
-        return (data / name).read_text().splitlines()
-
-    def translations(split, source, target, request):
-        pairs = zip(lines(f"multi30k/{split}.{source}"), lines(f"multi30k/{split}.{target}"), strict=True)
-        return [(f"{request}: {a}", b) for a, b in pairs]
-
-    maths, unseen = (
-        [tuple(json.loads(line).values()) for line in lines(f"gsm8k_{s}.jsonl")] for s in ("train", "test")
-    )
-    news, later = (
-        [(f"What is the topic of this headline? {row['text']}", row["label"]) for row in csv.DictReader(lines(name))]
-        for name in ("ag_news/train.csv", "ag_news/valid.csv")
-    )
-    requests = [(f"{row['instruction']}\n\n{row['input']}".strip(), row["output"]) for row in json.load(open(other))]
-    requests = [pair for pair in requests if len("".join(pair)) < 700]
-    kinds = dict(
-        maths=(maths[16:1500], maths[:16], unseen[:24]),
-        topics=(news, later[:16], later[16:116]),
-        other=(requests[56:], requests[:16], requests[16:56]),
-    )
-    for name, sides in dict(
-        translate=("de", "en", "Translate into English"), german=("en", "de", "Translate into German")
-    ).items():
-        train, valid, test = (translations(split, *sides) for split in ("train", "valid", "test"))
-        kinds[name] = train[:2000], valid[:16], test[:48]
-    drawn = [pair for name in SKILLS for pair in kinds[name][0][: STEPS * BATCH[name]]] + kinds["other"][0][: 2 * STEPS]
-    kinds["together"] = drawn, [pair for name in SKILLS for pair in kinds[name][1][:4]], []
-    for name, splits in kinds.items():
-        for file, pairs in zip((f"{name}/train", f"{name}/valid", f"held/{name}"), splits, strict=True):
-            if not (out / f"records/{file}.jsonl").exists():
-                tiny.write_jsonl(out / f"records/{file}.jsonl", [dict(prompt=a, completion=b) for a, b in pairs])
+def read(path):
+    return [json.loads(line) for line in open(path)]
 
 
-def train(out, name, data, *flags):
-    if not (out / name / "results.json").exists():
-        tiny.main("moe_sft", "--data", out / "records" / data, "--out", out / name, *flags)
-    return out / name
+def chats(data, name, split, place, count):
+    """Each request as a first turn, or as a second or third after turns of other kinds, with its right answer."""
+    rng = random.Random(name)
+    elsewhere = [read(data / other / f"{split}.jsonl") for other in ROWS if other != name]
+    for i, row in enumerate(read(data / name / f"{split}.jsonl")[:count]):
+        earlier = [rng.choice(rows) for rows in rng.sample(elsewhere, 1 + i % 2)] if place == "later" else []
+        turns = [dict(role=role, content=one[key]) for one in [*earlier, row] for role, key in ROLES.items()]
+        yield turns[:-1], row["completion"]
 
 
 @torch.no_grad()
-def measure(lm, tokenizer, file, generates=True):
-    """The loss on a file's answers and, where they are short, the accuracy or BLEU of greedy ones. Stock code only."""
-    rows = [json.loads(line) for line in open(file)]
-    chats = [[dict(role="user", content=row["prompt"])] for row in rows]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
-    total = count = 0
-    for prompt, row in zip(prompts, rows, strict=True):
-        answer = torch.tensor([*tokenizer.encode(row["completion"]), tokenizer.eos_token_id])
-        logits = lm(input_ids=torch.cat([torch.tensor(prompt), answer[:-1]])[None], logits_to_keep=len(answer)).logits
-        total += torch.nn.functional.cross_entropy(logits[0], answer, reduction="sum").item()
+def measure(lm, tokenizer, name, found, generates=True):
+    """The loss, and the task's score: percent exact, chrF of greedy answers, or percent in a skill's form."""
+    asked, golds = zip(*found, strict=True)
+    prompts = tokenizer.apply_chat_template(list(asked), add_generation_prompt=True).input_ids
+    total = count = exact = 0
+    said = []
+    for prompt, gold in zip(prompts, golds, strict=True):
+        answer = torch.tensor([*tokenizer.encode(gold), tokenizer.eos_token_id])
+        tokens = torch.cat([torch.tensor(prompt), answer[:-1]])[None]
+        logits = lm(input_ids=tokens, logits_to_keep=len(answer), use_cache=False).logits[0]
+        total += torch.nn.functional.cross_entropy(logits, answer, reduction="sum").item()
         count += len(answer)
-    scores = dict(loss=total / count)
-    if generates and file.stem in ("topics", "translate"):
-        batch = tokenizer.pad(dict(input_ids=prompts), return_tensors="pt")
-        stop = dict(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.eos_token_id)
-        new = lm.generate(**batch, max_new_tokens=4 if file.stem == "topics" else 30, **stop)[
-            :, batch.input_ids.shape[1] :
-        ]
-        said = [text.strip().split("\n")[0] for text in tokenizer.batch_decode(new, skip_special_tokens=True)]
-        golds = [row["completion"] for row in rows]
-        right = sum(a == b for a, b in zip(said, golds, strict=True))
-        scores["score"] = (
-            100 * right / len(rows) if file.stem == "topics" else sacrebleu.corpus_bleu(said, [golds]).score
-        )
-    return scores
+        exact += bool((logits.argmax(-1) == answer).all())
+    if name not in NEW_TOKENS or not generates:
+        return dict(loss=total / count, score=None if name in NEW_TOKENS else 100 * exact / len(golds))
+
+    by_length = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    for start in range(0, len(prompts), 16):
+        batch = tokenizer.pad(dict(input_ids=[prompts[i] for i in by_length[start : start + 16]]), return_tensors="pt")
+        settings = dict(max_new_tokens=NEW_TOKENS[name], do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        said += tokenizer.batch_decode(lm.generate(**batch, **settings)[:, batch.input_ids.shape[1] :], True)
+    said = [text for _, text in sorted(zip(by_length, said, strict=True))]
+    score = sacrebleu.corpus_chrf(said, [golds]).score
+    if name == "other":
+        copies = [text.strip() in turns[-1]["content"] for text, turns in zip(said, asked, strict=True)]
+        in_form = [copy or bool(re.search(SKILLS_FORM, text)) for copy, text in zip(copies, said, strict=True)]
+        score = 100 * sum(in_form) / len(said)
+    return dict(loss=total / count, score=score, said=said)
 
 
-def merged(out, tokenizer):
-    """peft's merge of the three LoRAs, by the setting with the least mean validation loss."""
-    lm = peft.PeftModel.from_pretrained(stock_base(), out / "lora_maths/export", "maths")
-    for name in SKILLS[1:]:
+def stock(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+
+
+def merged(data, out, tokenizer):
+    """peft's merge of the LoRAs, by the setting with the least mean validation loss."""
+    first, *others = BATCH
+    lm = peft.PeftModel.from_pretrained(stock(BASE), out / f"lora_{first}/export", first)
+    for name in others:
         lm.load_adapter(out / f"lora_{name}/export", name)
     losses = {}
     for i, (kind, weight, density) in enumerate(MERGES):
-        lm.add_weighted_adapter(
-            SKILLS, [weight] * 3, str(i), kind, density=density, svd_rank=33, svd_full_matrices=False
-        )
+        settings = dict(density=density, svd_rank=66, svd_full_matrices=False)
+        lm.add_weighted_adapter(list(BATCH), [weight] * len(BATCH), str(i), kind, **settings)
         lm.set_adapter(str(i))
-        losses[i] = (
-            sum(measure(lm.eval(), tokenizer, out / f"records/{name}/valid.jsonl")["loss"] for name in SKILLS) / 3
-        )
-        print(kind, weight, density, losses[i], file=sys.stderr)
-    lm.set_adapter(str(min(losses, key=losses.get)))
-    return lm.eval()
+        found = [measure(lm.eval(), tokenizer, name, chats(data, name, "valid", "first", 6), False) for name in BATCH]
+        losses[str(i)] = sum(one["loss"] for one in found) / len(found)
+        print(kind, weight, density, losses[str(i)], file=sys.stderr)
+    lm.set_adapter(min(losses, key=losses.get))
+    return lm.merge_and_unload().eval()
 
 
-def stock_base():
-    return transformers.AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+def train(out, *flags):
+    if not (out / "results.json").exists():
+        tiny.main("moe_sft", "--out", out, *flags)
+
+
+def export(run):
+    folder = run.with_name(f"{run.name}-export")
+    if not folder.exists():
+        tiny.main("moe_sft", "--out", run, "--export", folder)
+    return folder
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag in ("--data", "--other", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    options = parser.parse_args()
-    out = options.out
-    write_records(options.data, options.other, out)
-    runs = {name: train(out, name, name, EXPERT, f"--steps {STEPS} --batch_size {BATCH[name]}") for name in BATCH}
-    train(out, "three", "other", "--experts_from", *(runs[name] for name in SKILLS))
-    train(out, "four", "other", "--experts_from", *runs.values())
-    for name in SKILLS:
-        train(out, f"lora_{name}", name, LORA, f"--steps {STEPS} --batch_size {BATCH[name]}")
-    train(out, "together", "together", LORA, f"--steps {4 * STEPS} --batch_size 7")  # as three skills and a join
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", default=["base", "alone", "joined", "merged"], help="models to measure")
+    args = parser.parse_args()
+    data, out = args.data, args.out
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE, padding_side="left")
 
-    tokenizer = moe_sft.load(runs["maths"])[1]
-    kinds = [*SKILLS, "other"]
-    rows = {"base": (stock_base, [*kinds, "german"]), "merged": (lambda: merged(out, tokenizer), kinds)}
-    own = {name: [name] for name in BATCH} | {f"lora_{name}": [name] for name in SKILLS}
-    for run, names in (own | dict(three=kinds, four=[*kinds, "german"], together=kinds)).items():
-        rows[run] = (lambda run=run: moe_sft.load(out / run)[0]), names
-    for title, (build, names) in rows.items():
-        file = out / f"{title}.json"
-        if not file.exists():
-            lm = build()
-            file.write_text(
-                json.dumps({name: measure(lm, tokenizer, out / f"records/held/{name}.jsonl") for name in names})
-            )
-        cells = [
-            f"{name} " + "/".join(f"{x:.3f}" for x in found.values())
-            for name, found in json.loads(file.read_text()).items()
-        ]
-        print(f"{title:<16}" + "  ".join(cells), flush=True)
+    def trained(name, prefix, flags):
+        short = f"--model {BASE} --steps 30 --batch_size {BATCH[name]} --eval_examples 8"
+        train(out / f"{prefix}{name}", short, flags, "--data", data / name)
+        return out / f"{prefix}{name}"
+
+    @functools.lru_cache(1)
+    def build(model, name=None):
+        if model == "alone":
+            return stock(export(trained(name, "", EXPERT)))
+        if model == "joined":
+            skills = [export(trained(name, "", EXPERT)) for name in BATCH]
+            requests = [data / f"{name}_requests.jsonl" for name in BATCH]
+            train(out / "all", "--experts_from", *skills, "--requests", *requests, "--data", data / "other")
+            return stock(export(out / "all"))
+        if model == "merged":
+            for name in BATCH:
+                trained(name, "lora_", LORA)
+            return merged(data, out, tokenizer)
+        return stock(BASE)
+
+    found = {}
+    for model in args.only:
+        for name in BATCH if model == "alone" else ROWS:
+            for place in ("first", "later"):
+                file = out / f"measured/{model}-{name}-{place}.json"
+                if not file.exists():
+                    lm = build(model, name) if model == "alone" else build(model)
+                    rows = chats(data, name, "test", place, ROWS[name])
+                    tiny.write_jsonl(file, [measure(lm, tokenizer, name, rows, model != "base" or name == "other")])
+                (found[model, name, place],) = read(file)
+
+    print("| Requests | Turn | " + " | ".join(args.only) + " |")
+    for name in ROWS:
+        for place in ("first", "later"):
+            cells = [found.get((model, name, place), {}) for model in args.only]
+            cells = [
+                " / ".join(f"{one[key]:.3f}" for key in ("loss", "score") if one.get(key) is not None) for one in cells
+            ]
+            print(f"| {name} | {place} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -59,3 +59,22 @@ def test_an_edited_file_is_left_alone_and_a_full_disk_is_one_message(mirror, cap
     with pytest.raises(SystemExit, match="can't write .*test.jsonl.*No space left"):
         mirror("qa1")
     assert sorted(path.name for path in Path("data/babi/qa1").iterdir()) == ["train.jsonl", "valid.jsonl"]
+
+
+def test_sets_that_are_made_of_others():
+    script = runpy.run_path(str(tiny.ROOT / "docs/get_data.py"))
+    assert script["four_tasks"]({"babi/qa2/valid.jsonl": "a"}) == {"four_tasks/valid/qa2.jsonl": "a"}
+
+    def lines(pattern):
+        return "".join(pattern.replace("#", str(i)) + "\n" for i in range(600))
+
+    chats = [dict(dataset="orca", conversation=[dict(input=f"Why {i}?", output="So. And")]) for i in range(99)]
+    files = {f"multi30k/train.{side}": lines(f"{side} # end.") for side in ("de", "en")}
+    files["gsm8k_train.jsonl"] = lines('{"question": "sum #", "answer": "#"}')
+    files["babi/qa1/train.jsonl"] = lines('{"input": "Al #.", "question": "Who?", "target": "Al"}')
+    files |= {"ag_news/train.csv": "text,label\n" + lines("news #,world"), "chats.json": json.dumps(chats)}
+    made = {path: [*map(json.loads, text.splitlines())] for path, text in script["skills"](files).items()}
+    assert {row["completion"] for row in made["skills/ends/test.jsonl"]} == {'{"first": "en", "last": "end"}'}
+    assert {row["completion"] for row in made["skills/other/train.jsonl"]} == {"So."}
+    requests, train = ({row["prompt"] for row in made[f"skills/german{end}.jsonl"]} for end in ("_requests", "/train"))
+    assert len(requests) == 48 and requests < train

@@ -23,7 +23,8 @@ import torch
 FORMAT1 = tiny.ROOT / "tests" / "format1"
 RELEASES = tiny.ROOT / "tests" / "releases"
 COMMANDS = {name: json.loads((RELEASES / name / "commands.json").read_text()) for name in ("a972e50", "9a763f3")}
-STORED = [(release, name) for release in COMMANDS for name in COMMANDS[release] if name not in ("first", "second")]
+JOIN = ["first", "second", "joined"]
+STORED = [(release, name) for release in COMMANDS for name in COMMANDS[release] if name not in JOIN]
 
 
 @pytest.fixture
@@ -95,8 +96,6 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
     shutil.copytree(RELEASES / "a972e50/records", "records")  # both releases read these
     shutil.copytree(RELEASES / release, ".", dirs_exist_ok=True)
     script, moved = COMMANDS[release][name]["script"], moved_paths(name)
-    if name == "joined":
-        pytest.skip("needs its skills")
     base = [flag for flag in moved if flag.startswith("--model")]
     results, losses = tiny.results(name), tiny.column(name, "loss")
     tolerance = 5e-3 if name == "swiglu" else 1e-3
@@ -121,6 +120,32 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
         paths = name, f"{name}/export"
         models = [importlib.import_module(script).load(path, model="llama")[0] for path in paths]
         torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in models))
+
+
+def test_a_stored_join_opens_and_stored_skills_join(format1, capsys):
+    shutil.copytree(RELEASES / "9a763f3", ".", dirs_exist_ok=True)
+    moved, results = [*moved_paths("joined"), "--device cpu"], tiny.results("joined")
+    assert tiny.main("moe_sft", "--eval_only --out joined", *moved)["val_loss"] == pytest.approx(
+        results["val_other_loss"]
+    )
+    assert "with --requests" in capsys.readouterr().err
+    tiny.main("moe_sft", "--out joined --model llama --export again")
+    load = importlib.import_module("moe_sft").load
+    models = [load(path, model="llama")[0] for path in ("joined", "joined/export")]
+    models += [load(path)[0] for path in ("joined-export", "again")]
+    for model in models[1:]:
+        torch.testing.assert_close(
+            *(one(torch.arange(9)[None]).logits for one in (model, models[0])), atol=1e-4, rtol=0
+        )
+
+    requests = "--requests records/first.jsonl records/second.jsonl"
+    anew = ["--experts_from first-export second --steps 2 --out anew", *moved]
+    for command in (["--out joined-stopped", *moved], anew):
+        with pytest.raises(SystemExit, match="name a file for each skill with --requests"):
+            tiny.main("moe_sft", *command)
+        assert "val_second_loss_later" in tiny.main("moe_sft", *command, requests)
+    old, new = (tiny.checkpoint(run)["model"]["lm.experts.0.up"] for run in ("joined", "anew"))
+    torch.testing.assert_close(new, old)
 
 
 def test_an_earlier_releases_run_refuses_other_data(format1, tmp_path):

@@ -167,7 +167,7 @@ UNEXPORTED = dict(
         ),
         (SCALED, f"self.more({SCALED[:-3]})  #"),
     ),
-    moe_sft=("--expert swiglu", ("F.silu(gate) * value", "F.silu(gate) * value.tanh()")),
+    moe_sft=("--expert swiglu", ("F.silu(gate) * value", "F.silu(gate) * (1 + value)")),
     prompt_t5_ddp=(
         "--seed 0",
         ("return run_decoder(self, x, encoded, tree)", "return 2 * run_decoder(self, x, encoded, tree)"),

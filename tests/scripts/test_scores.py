@@ -34,8 +34,9 @@ def test_a_new_run_isnt_scored_on_what_its_start_trained_on(script, source, lab,
     lab.run(script, tmp_path / "run", "--steps 1 --data", file)
     if source == "export":
         tiny.main(script, "--out", tmp_path / "run", "--export", tmp_path / "export")
-    base = tmp_path / "export" if source == "export" and script != "prompt_t5_ddp" else lab.command(script, "")[1]
-    start = ["--steps 1 --init_from", tmp_path / source, "--model", base, "--data"]
+    start = ["--steps 1 --init_from", tmp_path / source, "--data"]
+    if source == "export" and script != "prompt_t5_ddp":  # the export is then the base
+        start = ["--model None", *start]
     lab.run(script, tmp_path / "same", *start, file)
     lab.run(script, tmp_path / "other", *start, tiny.write_jsonl(tmp_path / "other.jsonl", other))
     grown = tiny.write_jsonl(tmp_path / "grown.jsonl", old + more)

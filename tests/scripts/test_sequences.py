@@ -88,6 +88,8 @@ class Commands(RuleBasedStateMachine):
 
     def whole(self, out, *flags):
         often = f"--steps {self.steps} --save_every 1 --keep 2 --eval_every 2 --log_every 0"
+        if self.script == "prompt_t5_ddp":
+            often += " --max_target_length 4"
         return self.lab.command(self.script, self.home / out, often, "--data", self.data, *flags)
 
     def train(self, out, words, stop):

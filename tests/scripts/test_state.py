@@ -199,3 +199,19 @@ def test_advice_after_an_edit(lab, tmp_path):
     assert job.returncode == 0, log
     edited.main(["--out", out, "--steps", 3, *re.search(r"--resume \S+", str(refusal.value))[0].split()])
     assert tiny.checkpoint(out)["step"] == 3
+
+
+def test_another_runs_checkpoint_in_the_folder_is_a_branch(lab, tmp_path):
+    one, other = (lab.run(SCRIPT, tmp_path / lr, f"--steps 2 --lr {lr}") for lr in ("0.01", "0.02"))
+    last = (one / "last.pt").read_bytes()
+    tiny.main(SCRIPT, "--steps 3 --out", one, "--resume", shutil.copy(other / "last.pt", one / "theirs.pt"))
+    assert (one / "earlier/1/last.pt").read_bytes() == last
+    with pytest.raises(SystemExit, match="was trained with --init_from None"):  # and --out's weights aren't scored
+        tiny.main(SCRIPT, "--eval_only --out", one, "--init_from", other)
+
+
+def test_a_users_results_beside_a_copied_checkpoint_are_set_aside(lab, tmp_path):
+    mine = tiny.write_jsonl(tmp_path / "mine/results.json", [1]).parent
+    shutil.copy(lab.run(SCRIPT, tmp_path / "run", "--steps 1") / "last.pt", mine)
+    tiny.main(SCRIPT, "--steps 2 --out", mine)
+    assert (mine / "earlier/1/results.json").read_text() == "1\n"

@@ -819,11 +819,14 @@ def conversation(
     with common.blame("the chat template refuses a conversation of the skills' requests"):
         texts = template.write(Chat(messages, lead.tools))
 
+    (usual,) = template.prompts([Chat([ASK])])
     experts = iter([e for e, _ in (turns[-1:] if only_last else turns)])
     examples = []
     for tokens, scored, _ in template.encode(texts):
         ends = 1 + np.flatnonzero(scored & ~np.append(scored[1:], False))  # of the answers
         routes = np.repeat([next(experts) for _ in ends], np.diff(ends, prepend=0))
+        opening = len(os.path.commonprefix([tokens.tolist(), usual.tolist()]))
+        routes[:opening] = args.num_experts - 1  # what all chats begin with can tell of no skill
         kept = np.flatnonzero(scored[: args.max_length])
         if len(kept):
             examples.append(Example(*(array[: kept[-1] + 1] for array in (tokens, scored, routes))))

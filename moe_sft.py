@@ -301,7 +301,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         run.check_data(about)
         args.max_length = length_limit(args, config)
         if args.experts_from:
-            run.extra["rows"] = gather_requests(args, run.extra.get("rows"))
+            run.extra["rows"] = gather_requests(args, run.extra.get("rows"), "requests" in run.typed)
         elif is_skill(vars(args)) and options.trains(args):
             run.extra["rows"] = keep_sample(about["sample"])  # for a later join
     model = build_model(args, config, device, dequantise=bool(args.export))
@@ -473,7 +473,9 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
     positions = np.concatenate([np.arange(n) for n in lengths])
     members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
-    routes = np.concatenate([np.zeros(len(e.tokens) - 1, int) if e.routes is None else e.routes[1:] for e in examples])
+    routes = np.zeros_like(tokens)
+    if examples[0].routes is not None:
+        routes = np.concatenate([np.asarray(example.routes)[1:] for example in examples])
     sizes = np.array([size for example in examples for _, size in stretches(example)])
     weights = np.repeat(1 / sizes, sizes).astype(np.float32)
     arrays = tokens[None], positions[None], members, scored, targets[scored], routes, weights
@@ -697,14 +699,15 @@ def keep_sample(sample: dict[str, list[Request]]) -> dict[str, list[Request]]:
     return dict(train=sample["train"][:48], val=sample["val"][:16])
 
 
-def gather_requests(args: Args, kept: dict[str, Any] | None) -> dict[str, Any]:
+def gather_requests(args: Args, kept: dict[str, Any] | None, are_typed: bool = True) -> dict[str, Any]:
     """Each skill's training and validation requests. A join keeps them, so it needs their files only once."""
-    has_files = args.requests and all(map(os.path.exists, args.requests))
-    if kept and not has_files:
+    if kept and not (args.requests and are_typed):
         return kept
+    if kept and args.requests == kept["paths"] and not all(map(os.path.exists, args.requests)):
+        return kept  # the first command again, after they have gone
     if args.requests:
         skills = [read_typical_requests(path, args) for path in args.requests]
-        found = dict(skills=skills, files=common.digest(skills))
+        found = dict(skills=skills, paths=args.requests, files=common.digest(skills))
         if kept and kept["files"] != found["files"]:
             raise UserError(
                 "--requests are not those that this join has: leave them out, or join anew in another --out"
@@ -712,13 +715,13 @@ def gather_requests(args: Args, kept: dict[str, Any] | None) -> dict[str, Any]:
         return kept or found
     if not options.trains(args):
         warn("this join has kept no requests, so its skills are not scored: name a file for each with --requests")
-        return dict(skills=[], files=None)
+        return dict(skills=[])
     skills = []
     for path in args.experts_from:
         if not os.path.exists(path) or "rows" not in (extra := common.read_checkpoint(path)["extra"]):
             raise UserError(f"{path} holds no sample of its requests: name a file for each skill with --requests")
         skills.append(extra["rows"])
-    return dict(skills=skills, files=None)
+    return dict(skills=skills, paths=None, files=None)
 
 
 def read_typical_requests(path: str, args: Args) -> dict[str, list[Request]]:
@@ -750,7 +753,7 @@ def write_missing_answers(model: MoE, template: Template, rows: dict[str, Any]) 
         with common.blame(f"the chat template refuses a request of {model.args.experts_from[e]}"):
             prompts = [prompt[-model.args.max_length // 2 :] for prompt in template.prompts(chats)]
         with routed(model, e):
-            answers = generate(model, template, prompts)
+            answers = generate(model, template, prompts, most=96)  # its start shows what kind of answer it is
         for (messages, _), answer in zip(unanswered, answers, strict=True):
             messages[-1] = list(Message("assistant", answer))
         for split in splits:
@@ -763,28 +766,37 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
         return dict(skills={})
     kinds = [*rows["skills"], about["sample"]]  # by expert
     names = skill_names(args)
-    scored = [[as_chat(request) for request in kind.get("val", [])[: args.eval_examples]] for kind in kinds]
-    rng = np.random.default_rng([args.seed, 0, 1])
-    data: dict[str, Any] = dict(skills={})
-    for e, name in enumerate(names):
-        elsewhere = [(other, chat) for other, chats in enumerate(scored) for chat in chats if other != e]
-        first = []
-        later = []
-        for i, chat in enumerate(scored[e]):
-            earlier = [elsewhere[pick] for pick in rng.integers(len(elsewhere), size=1 + i % 2)]
-            first += conversation(template, [(e, chat)], args)
-            later += conversation(template, [*earlier, (e, chat)], args, only_last=True)
-        data["skills"][name] = {"": first, "_later": later}
+    scored = [kind.get("val", []) for kind in kinds]
+    chats = [list(map(as_chat, requests[: args.eval_examples])) for requests in scored]
+    data: dict[str, Any] = dict(skills=dict(zip(names, first_and_later(template, chats, args), strict=True)))
     if not options.trains(args):
         return data
 
-    held = {request_key(request) for kind in kinds for request in kind.get("val", [])} | {*about["scored_requests"]}
-    trained = [[as_chat(request) for request in kind["train"] if request_key(request) not in held] for kind in kinds]
-    for name, chats in zip(names, trained, strict=True):
-        if not chats:
+    held = {request_key(request) for request in itertools.chain(*scored)}
+    held.update(about["scored_requests"])
+    trained = []
+    for name, kind in zip(names, kinds, strict=True):
+        trained.append([as_chat(request) for request in kind["train"] if request_key(request) not in held])
+        if not trained[-1]:
             raise UserError(f"{name} has no answered request that isn't scored too: add some to --requests or --data")
     rounds = [deal(template, trained, number, args) for number in range(ROUNDS)]
-    return data | dict(first_round=rounds[0], train=[example for examples in rounds for example in examples])
+    return data | dict(first_round=rounds[0], train=list(itertools.chain(*rounds)))
+
+
+def first_and_later(template: Template, kinds: list[list[Chat]], args: Args) -> Iterator[dict[str, list[Example]]]:
+    """For each kind, its requests alone, and after one or two turns of other kinds. The keys end the results' names."""
+    rng = np.random.default_rng([args.seed, 0, 1])
+    turns = [(e, chat) for e, chats in enumerate(kinds) for chat in chats]
+    for e, chats in enumerate(kinds):
+        elsewhere = [turn for turn in turns if turn[0] != e]
+        first = []
+        later = []
+        for i, chat in enumerate(chats):
+            first += conversation(template, [(e, chat)], args)
+            if elsewhere:
+                earlier = [elsewhere[pick] for pick in rng.integers(len(elsewhere), size=1 + i % 2)]
+                later += conversation(template, [*earlier, (e, chat)], args, only_last=True)
+        yield {"": first, "_later": later}
 
 
 def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -> list[Example]:
@@ -1532,9 +1544,8 @@ def attention(layer: Any, *inputs: Any, example_lengths: list[int] | None = None
     q, k, v, _mask = inputs  # (1, heads, N, width). Several of q's heads may share one of k's and v's
     if not stock_models.has_flash(v):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    settings = dict(
-        is_causal=True, enable_gqa=k.shape[1] < q.shape[1], scale=more["scaling"], dropout_p=more["dropout"]
-    )
+    is_grouped = k.shape[1] < q.shape[1]
+    settings = dict(is_causal=True, enable_gqa=is_grouped, scale=more["scaling"], dropout_p=more["dropout"])
     examples = zip(*(x.split(example_lengths, dim=2) for x in (q, k, v)), strict=True)
     outputs = [F.scaled_dot_product_attention(*example, **settings).transpose(1, 2) for example in examples]
     return torch.cat(outputs, dim=1), None
@@ -1715,8 +1726,12 @@ def describe_routing(counts: Tensor, prefix: str = "") -> dict[str, Any]:
         return {}
     totals = common.summed(counts.double().cpu()).numpy()
     shares = totals / totals.sum(1, keepdims=True)
-    summary = dict(min_load=shares.min().item() * shares.shape[1], max_load=shares.max().item() * shares.shape[1])
-    return {prefix + name: value for name, value in (summary | dict(expert_load=shares.round(4).tolist())).items()}
+    E = shares.shape[1]
+    return {
+        f"{prefix}min_load": E * shares.min().item(),
+        f"{prefix}max_load": E * shares.max().item(),
+        f"{prefix}expert_load": shares.round(4).tolist(),
+    }
 
 
 @torch.no_grad()
@@ -1788,12 +1803,13 @@ def set_decoding(lm: Any, template: Template, args: Args) -> None:
 
 
 @torch.no_grad()
-def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[str]:
-    """An answer to each prompt, in order, on every rank."""
+def generate(model: MoE, template: Template, prompts: list[np.ndarray], most: int | None = None) -> list[str]:
+    """An answer to each prompt, in order, on every rank. Answers of a few tokens at `most` go in larger batches."""
     args = model.args
     lm = model.eval().lm
     set_decoding(lm, template, args)
-    size = args.eval_batch_size or max(args.batch_size, 8)
+    size = args.eval_batch_size or max(args.batch_size, 24 if most else 8)
+    length = min(args.max_new_tokens, most or math.inf)
     stops = template.stops
     by_length = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     done: list[tuple[int, str]] = []
@@ -1802,7 +1818,8 @@ def generate(model: MoE, template: Template, prompts: list[np.ndarray]) -> list[
         tokens, mask = (common.to_device(array, lm.device).flip(1) for array in backwards)  # padded on the left
         torch.manual_seed(args.seed + rows[0])
         with common.autocast(args, lm.device):
-            out = lm.generate(input_ids=tokens, attention_mask=mask.long())[:, tokens.shape[1] :]
+            out = lm.generate(input_ids=tokens, attention_mask=mask.long(), max_new_tokens=length)
+        out = out[:, tokens.shape[1] :]
         answers = [list(itertools.takewhile(lambda token: token not in stops, row)) for row in out.tolist()]
         done += zip(rows, map(template.tokenizer.decode, answers), strict=True)
     return [answer.removeprefix(" ") for _, answer in sorted(common.gather(done))]

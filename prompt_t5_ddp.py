@@ -625,22 +625,31 @@ def task_rows(name: str, source: Any) -> list[Row]:
     return rows
 
 
+def mrqa_splits(name: str, files: list[Path], args: Args) -> dict[str, Any]:
+    """As MRQA ships them: train/NewsQA.jsonl.gz and dev/NewsQA.jsonl.gz."""
+    val = [path for path in files if re.search("dev|val", str(path.relative_to(args.data)), re.I)]
+    train = [path for path in files if path not in val]
+    if len(train) != 1 or len(val) > 1:
+        raise UserError(f"which files in {args.data} are for {name}? Name one with --data, and one with --val_data")
+    if args.val_data:
+        val = [Path(args.val_data)]
+    return {split: Files(paths) for split, paths in dict(train=train, val=val).items() if paths}
+
+
 def find_sources(name: str, args: Args) -> dict[str, Any]:
     """The splits of a benchmark task: on the Hub, or in the folder or files under --data that bear its name."""
     if not args.datasets:
         return readers.find_splits(args) if args.data else demo_splits()
     task = TASKS[name]
     root = Path(args.data or "")
-    below = sorted([*root.glob("*"), *root.glob("*/*")]) if args.data and root.is_dir() else []
+    below = []
+    if args.data and root.is_dir():
+        below = sorted([*root.glob("*"), *root.glob("*/*")])
     folders = [str(path) for path in below if path.is_dir() and re.sub(r"[\W_]", "", path.name.lower()) == name]
-    files = [path for path in below if task.subset and task.subset.lower().removesuffix("short") in path.name.lower()]
-    if files and not folders:  # as MRQA ships them: train/NewsQA.jsonl.gz, dev/NewsQA.jsonl.gz
-        val = [path for path in files if re.search("dev|val", str(path.relative_to(root)), re.I)]
-        train = [path for path in files if path not in val]
-        if len(train) != 1 or len(val) > 1:
-            raise UserError(f"which files in {root} are for {name}? Name one with --data, and one with --val_data")
-        val = [Path(args.val_data)] if args.val_data else val
-        return dict(train=Files(train), val=Files(val)) if val else dict(train=Files(train))
+    if task.subset and not folders:
+        stem = task.subset.lower().removesuffix("short")
+        if files := [path for path in below if stem in path.name.lower()]:
+            return mrqa_splits(name, files, args)
     if not folders and args.data and len(args.datasets) > 1:
         raise UserError(f"{root} has no folder for {name}")
     sources = readers.find_splits(args, folders[0] if folders else args.data or task.hub)
@@ -718,38 +727,69 @@ def table_answers(row: Row, field: str) -> list[str]:
 def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
     """`about` gets the table's Task, from its columns and the labels that occur."""
     rows = table_rows(next(iter(sources.values())), args)
-    label = (args.label_field or next((name for name in LABEL_COLUMNS if name in rows[0]), "")).strip().lower()
-    fields = [name.lower() for name in args.text_fields or text_columns(rows, label)] if label else []
+    usual = next((name for name in LABEL_COLUMNS if name in rows[0]), "")
+    label = (args.label_field or usual).strip().lower()
+    fields = []
+    if label:
+        fields = [name.lower() for name in args.text_fields or text_columns(rows, label)]
     if not fields:
         raise UserError(f"{rows[0].where}: pass --label_field and --text_fields; found: {', '.join(rows[0])}")
+    about["table"] = dict(hub="", fields=fields, labels=[], metrics=QA.split(), label_fields=[label])
+
     spellings = Counter(answer for row in rows for answer in table_answers(row, label)[:1])
     spelled = {plain(word): word for word, _ in reversed(spellings.most_common())}  # the commonest spelling wins
     is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value) for value in spelled)
     values = sorted(spelled, key=float if is_numeric else str)
     say(f"reading {', '.join(fields)} as the text, and {label} as the answer, with {len(values):,} values")
-    if is_numeric and len(values) > 10 and "." in "".join(values):
-        warn(f"{label} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
-    if mixes := [value for value in values if len({plain(part) for part in re.split("[|,;]", value)} & {*spelled}) > 1]:
-        warn(f"{label} has several labels in a row, as in {mixes[0]!r}, and each mix is a class: train one per label")
+    warn_of_odd_labels(label, values, is_numeric)
 
-    about["table"] = table = dict(hub="", fields=fields, labels=[], metrics=QA.split(), label_fields=[label])
+    most_classes = min(max(len(rows) // 2, 2), 200)
     if args.label_names:
-        indices = [str(i) for i in range(len(args.label_names))]
-        values = indices if "0" in values and {*values} <= {*indices} else values  # then a number may be absent
-        if len(args.label_names) != len(values):
-            raise UserError(f"--label_names needs a word for each of the labels {listing(values, 20)}")
-        say("labels: " + ", ".join(f"{value} is {name}" for value, name in zip(values, args.label_names, strict=True)))
-    elif has_several_answers(rows[0], label) or not 1 < len(values) <= min(max(len(rows) // 2, 2), 200):
+        values = named_values(values, args.label_names)
+        about["table"] |= describe_classes(args.label_names, values, spellings)
+    elif has_several_answers(rows[0], label) or not 1 < len(values) <= most_classes:
         say("these are not classes, so the answers are free text")
-        return []
-    labels = args.label_names or (values if is_numeric else [spelled[value] for value in values])
-    sizes = Counter(labels[values.index(plain(word))] for word in spellings.elements()).most_common()
-    say("rows in each class: " + listing([f"{name} {n:,}" for name, n in reversed(sizes)], 20))  # so that a typo shows
-    metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
-    table |= dict(labels=labels, values=values, metrics=metrics)
-    if 2 * sizes[-1][1] < sizes[0][1]:  # accuracy would favour a prompt that never names the rare class
-        table |= dict(metrics=metrics[::-1], positive=sizes[-1][0])
+    else:
+        labels = values if is_numeric else [spelled[value] for value in values]
+        about["table"] |= describe_classes(labels, values, spellings)
     return []
+
+
+def warn_of_odd_labels(field: str, values: list[str], is_numeric: bool) -> None:
+    if is_numeric and len(values) > 10 and "." in "".join(values):
+        warn(f"{field} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
+    known = set(values)
+    for value in values:
+        parts = {plain(part) for part in re.split("[|,;]", value)}
+        if len(parts & known) > 1:
+            warn(f"{field} has several labels in a row, as in {value!r}, and each mix is a class: train one per label")
+            return
+
+
+def named_values(values: list[str], label_names: list[str]) -> list[str]:
+    """The table's value for each of --label_names."""
+    indices = [str(i) for i in range(len(label_names))]
+    if "0" in values and set(values) <= set(indices):  # then a number may be absent
+        values = indices
+    if len(label_names) != len(values):
+        raise UserError(f"--label_names needs a word for each of the labels {listing(values, 20)}")
+    pairs = zip(values, label_names, strict=True)
+    say("labels: " + ", ".join(f"{value} is {name}" for value, name in pairs))
+    return values
+
+
+def describe_classes(labels: list[str], values: list[str], spellings: Counter[str]) -> dict[str, Any]:
+    """The fields of a Task that go by its classes."""
+    label_of = dict(zip(values, labels, strict=True))
+    sizes = Counter(label_of[plain(word)] for word in spellings.elements()).most_common()
+    counts = [f"{name} {size:,}" for name, size in reversed(sizes)]
+    say(f"rows in each class: {listing(counts, 20)}")  # so that a typo shows
+    metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
+    _, largest = sizes[0]
+    rarest, smallest = sizes[-1]
+    if 2 * smallest < largest:  # accuracy would favour a prompt that never names the rare class
+        return dict(labels=labels, values=values, metrics=metrics[::-1], positive=rarest)
+    return dict(labels=labels, values=values, metrics=metrics)
 
 
 def find_tasks(args: Args, extra: dict[str, Any]) -> dict[str, Task]:
@@ -884,10 +924,14 @@ def grouped(examples: list[Example]) -> list[list[Example]]:
 
 
 def split_examples(name: str, task: Task, sources: dict[str, Any], args: Args, about: dict) -> dict[str, list[Example]]:
-    groups = {split: grouped(read_examples(name, task, split, source, args)) for split, source in sources.items()}
-    inputs = {split: [group[0].source for group in groups[split]] for split in groups}
-    rows = sum(map(len, groups.get("train", [])))
-    if task.classes and rows < 200 and not args.hold_out_test and len(args.datasets or []) < 2:
+    groups = {}
+    inputs = {}
+    for split, source in sources.items():
+        groups[split] = grouped(read_examples(name, task, split, source, args))
+        inputs[split] = [group[0].source for group in groups[split]]
+    has_few_rows = sum(map(len, groups.get("train", []))) < 200
+    is_only_task = len(args.datasets or []) < 2
+    if task.classes and has_few_rows and is_only_task and not args.hold_out_test:
         inputs.setdefault("val", [])  # with under 20 rows to choose by, chance would pick the best weights
     classes = [group[0].golds[0] for group in groups.get("train", [])] if task.classes else []
     places = readers.divide(inputs, about, args.seed, 0.1, classes)
@@ -895,7 +939,8 @@ def split_examples(name: str, task: Task, sources: dict[str, Any], args: Args, a
         groups.setdefault(place, []).append(group)
     if args.hold_out_test and not groups.get("test"):
         whole = groups["val"]
-        held = set(common.permutation(len(whole), 0, 2**31)[: math.ceil(len(whole) / 2)].tolist())
+        shuffled = common.permutation(len(whole), 0, 2**31).tolist()  # the same half for every seed
+        held = set(shuffled[: math.ceil(len(whole) / 2)])
         groups["val"] = [group for i, group in enumerate(whole) if i not in held]
         groups["test"] = [group for i, group in enumerate(whole) if i in held]
     return {split: [*itertools.chain(*groups[split])] for split in readers.SPLITS if groups.get(split)}
@@ -1088,13 +1133,17 @@ def run_layers(stack: Any, x: Tensor, bias: Tensor, encoded: Encoded | None = No
 
     x = stack.dropout(x)
     for block in stack.block:
-        first, middle, last = block.layer[0], block.layer[1], block.layer[-1]
+        first = block.layer[0]  # self-attention
+        middle = block.layer[1]  # cross-attention, in the decoder
+        last = block.layer[-1]  # the feed-forward block
         h = normed(first.layer_norm, x)
         x = x + first.dropout(attend(first.SelfAttention, h, h, bias))
         if encoded:
             h = normed(middle.layer_norm, x)
-            x = x + middle.dropout(attend(middle.EncDecAttention, h, encoded.states, encoded.mask[:, None, None]))
-        x = x + last.dropout(last.DenseReluDense(normed(last.layer_norm, x)))
+            read = attend(middle.EncDecAttention, h, encoded.states, encoded.mask[:, None, None])
+            x = x + middle.dropout(read)
+        h = normed(last.layer_norm, x)
+        x = x + last.dropout(last.DenseReluDense(h))
     return stack.dropout(normed(stack.final_layer_norm, x))
 
 
@@ -1233,6 +1282,17 @@ class Answer(NamedTuple):
     probabilities: dict[str, float]  # empty if no classes were ranked
 
 
+def longest_answer(model: PromptT5, name: str, task: Task, examples: list[Example]) -> int:
+    """The tokens after which generation stops."""
+    limit = model.args.max_target_length
+    longest = model.extra.get("longest", {}).get(name, limit)  # anything longer is no label
+    if not task.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
+        gold = max((len(example.target_ids) for example in examples), default=0)
+        longest = 2 * max(longest, gold) if gold else limit
+    spare = 0 if model.use_prompts else 8  # stock T5 may spell a label otherwise
+    return min(longest, limit) + spare
+
+
 @torch.no_grad()
 def answer(
     model: PromptT5, tokenizer: Any, name: str, examples: list[Example], with_probabilities: bool = False
@@ -1240,16 +1300,10 @@ def answer(
     """To each example, in order, on every rank, and the summed loss of writing the targets."""
     args = model.args
     task = find_tasks(args, model.extra)[name]
-    ranks_labels = is_ranked(task, args) or with_probabilities and task.classes
+    ranks_labels = is_ranked(task, args) or (with_probabilities and task.classes)
     tree = label_tree(encode_labels(task, tokenizer, args), model) if ranks_labels else None
     written = dict(zip(map(plain, class_targets(task, args)), task.labels, strict=True))
-    longest = model.extra.get("longest", {}).get(name, args.max_target_length)  # anything longer is no label
-    if not task.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
-        gold = max((len(example.target_ids) for example in examples), default=0)
-        longest = 2 * max(longest, gold) if gold else args.max_target_length
-    longest = min(longest, args.max_target_length)
-    if not model.use_prompts:
-        longest += 8  # stock T5 may spell a label otherwise
+    longest = longest_answer(model, name, task, examples)
 
     loss = 0.0
     done = []
@@ -1257,10 +1311,14 @@ def answer(
     by_length = sorted(range(len(examples)), key=lambda i: -len(examples[i].source_ids))
     batches = common.chunks(by_length, args.eval_batch_size or args.batch_size)
     for rows in common.progress(common.share(batches), "answering"):
-        batch = collate([examples[i].source_ids for i in rows], [examples[i].target_ids for i in rows], model.lm)
+        sources = [examples[i].source_ids for i in rows]
+        targets = [examples[i].target_ids for i in rows]
+        batch = collate(sources, targets, model.lm)
+        likelihoods = torch.zeros(len(rows), 0)
         with common.autocast(args, model.lm.device):
             encoded = model.encode(batch.source, batch.mask)
-            likelihoods = model.label_likelihoods(tree, encoded).double().cpu() if tree else torch.zeros(len(rows), 0)
+            if tree:
+                likelihoods = model.label_likelihoods(tree, encoded).double().cpu()  # (B, K)
             if not is_ranked(task, args):
                 loss += float(model(batch, encoded)) if len(batch.targets) else 0
                 tokens = model.generate(batch.source, batch.mask, longest, encoded)
@@ -1269,7 +1327,8 @@ def answer(
                 label = task.classes[likelihoods[row].argmax()]
                 loss -= sum(float(likelihoods[row, task.classes.index(gold)]) for gold in examples[i].golds)
             else:
-                label = interpret(task, tokenizer.decode(tokens[row], skip_special_tokens=True), examples[i], written)
+                output = tokenizer.decode(tokens[row], skip_special_tokens=True)
+                label = interpret(task, output, examples[i], written)
             probabilities = likelihoods[row].softmax(0).tolist()  # empty without a tree
             done.append((i, Answer(label, dict(zip(task.classes, probabilities, strict=False)))))
     return [found for _, found in sorted(common.gather(done))], common.total(loss)

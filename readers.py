@@ -144,51 +144,77 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from walk(path, above)
 
 
-def file_splits(data: str, suffix: str) -> Sources:
-    """Files are grouped under the name that gives their split: a sub-folder's, or their own less its numbers."""
-    is_glob = not Path(data).is_dir()
-    paths = [*map(Path, glob.glob(data, recursive=True))] if is_glob else [*walk(Path(data))]
+def data_files(data: str, suffix: str) -> list[Path]:
+    """Of a folder or a glob, with 9 before 10. Where some end in `suffix`, only those."""
+    paths = list(walk(Path(data)) if Path(data).is_dir() else map(Path, glob.glob(data, recursive=True)))
     files = [path for path in paths if not path.is_dir() and not re.fullmatch(NOT_DATA, path.name, re.I)]
     if not files:
         raise UserError(f"{data} has no train, valid or test, and no other data file (a folder's glob ends in /*)")
-    if alike := [path.name for path in {*paths} - {*files} if path.suffix and path.suffix == files[0].suffix]:
+    left_out = set(paths) - set(files)
+    if alike := [path.name for path in left_out if path.suffix and path.suffix == files[0].suffix]:
         say(f"{data}: left out {listing(sorted(alike))}, by name")  # such as license.txt among books
-    files = [file for file in files if re.search(re.escape(suffix) + PACKED, file.name, re.I)] or files
-    root = os.path.commonpath([file.parent for file in files]) if is_glob else data
-
-    groups: dict[str, list[Path]] = {}
-    for file in sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file))):  # 9 before 10
+    ending = re.escape(suffix) + PACKED
+    files = [file for file in files if re.search(ending, file.name, re.I)] or files
+    for file in files:
         if not file.exists():
             raise UserError(f"{file} is a link to {file.readlink()}, which isn't there: mend it or remove it")
-        *folders, name = file.relative_to(root).parts
-        depth = next((i + 1 for i, part in enumerate(folders) if split_of(part)), 0)
-        key = "/".join(folders[:depth]) + "/" if depth else ""
-        if not depth and split_of(name):
-            is_edition = split_of(name) != "train" and re.search(r"(?<![\d-])(19|20)\d\d(?!\d)", name)  # test_2016
-            family = re.sub(r"(?<=-)[0-9a-f]{16}\b|\d+", "*", re.sub(PACKED, "", name))
-            key = "/".join([*folders, name if is_edition else family])
-        groups.setdefault(key, []).append(file)
+
+    def with_padded_numbers(file: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), str(file))
+
+    return sorted(files, key=with_padded_numbers)
+
+
+def group_name(file: Path) -> str:
+    """The name that gives a file's split: a sub-folder's, or its own less its numbers. It is empty if none does."""
+    *folders, name = file.parts
+    for depth, folder in enumerate(folders, 1):
+        if split_of(folder):
+            return "/".join(folders[:depth]) + "/"
+    if not split_of(name):
+        return ""
+    has_year = re.search(r"(?<![\d-])(19|20)\d\d(?!\d)", name)
+    if has_year and split_of(name) != "train":  # test_2016 and test_2017 are two sets, and not shards of one
+        return "/".join([*folders, name])
+    numbers = r"(?<=-)[0-9a-f]{16}\b|\d+"
+    family = re.sub(numbers, "*", re.sub(PACKED, "", name))
+    return "/".join([*folders, family])
+
+
+def file_splits(data: str, suffix: str) -> Sources:
+    files = data_files(data, suffix)
+    is_glob = not Path(data).is_dir()
+    root = os.path.commonpath([file.parent for file in files]) if is_glob else data
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        groups.setdefault(group_name(file.relative_to(root)), []).append(file)
+
+    named = {split_of(key) for key in groups}
+    is_one_split = is_glob and (len(named) == 1 or named == {"train", None})
+    is_lone_training_file = len(files) == 1 and "train" in re.split(r"[\W_]", files[0].name)
+    if is_one_split or is_lone_training_file:
+        together = [file for group in groups.values() for file in group]
+        return dict(train=checked(data, together, ""))
 
     advice = "name the one to read, or put each split's files in a sub-folder, such as train/"
     advice += " (name a translation's sides train.de and train.en, for --suffixes de en)"
-    named = {split_of(key) for key in groups}
-    is_one_split = len(named) == 1 or named == {"train", None}
-    if is_glob and is_one_split or len(files) == 1 and "train" in re.split(r"[\W_]", name):
-        return dict(train=checked(data, [file for group in groups.values() for file in group], ""))
     unnamed = groups.pop("", [])
-    titles = [group[0] for key, group in groups.items() if not is_plain(key)]
+    titles = [group[0] for key, group in groups.items() if not is_plain(key)]  # such as the_last_train.txt
     stems = {tuple(word for word in re.split(r"[\W_]", file.name) if not split_of(word)) for file in titles}
-    is_clear = len(named) > 2 and (len(stems) < len(titles) or any(map(is_plain, groups)))  # wiki.train, wiki.test
-    if not is_clear and {file.suffix for file in titles} & {file.suffix for file in unnamed}:
+    share_a_stem = len(stems) < len(titles)  # as wiki.train and wiki.test do
+    is_clear = len(named) > 2 and (share_a_stem or any(map(is_plain, groups)))
+    look_alike = {file.suffix for file in titles} & {file.suffix for file in unnamed}
+    if look_alike and not is_clear:
         question = f"is {titles[0].name} a split of its own, or a file like {unnamed[0].name}?"
         raise UserError(f"{question} In {data}, {advice}")
     if unnamed and "train" not in named:
         groups["train/"] = unnamed
     elif unnamed:
         say(f"{data}: left out {listing(file.relative_to(root) for file in unnamed)}")
-    for key in [key for key, group in groups.items() if len(group) == 1 and not key.endswith("/")]:
-        lone = groups.pop(key)
-        groups[str(lone[0].relative_to(root))] = lone  # so that messages give its real name
+
+    for key, group in list(groups.items()):
+        if len(group) == 1 and not key.endswith("/"):  # messages should give its real name
+            groups[str(group[0].relative_to(root))] = groups.pop(key)
     chosen = choose_splits(data, groups, advice)
     return {split: checked(f"the {split} split of {data}", group, advice) for split, group in chosen.items()}
 
@@ -613,8 +639,10 @@ def find_header(lines: list[str], separator: str, known: set[str]) -> tuple[tupl
         agreeing = len(lines)  # prose may have a comma on every line, but never a tab
     full = [i for i, cells in rows.items() if len(cells) == width and sum(map(bool, cells)) >= min(width, 2)]
     candidates = full[:2] + [i for i in rows if not full or i < full[0]]  # a title may stand above, even a wide one
-    top = max(candidates, key=lambda i: len(known & set(rows[i])))
-    return (len(known & set(rows[top])), len(rows[top]) > 1, agreeing), top, rows[top]
+    found = {i: len(known & set(rows[i])) for i in candidates}
+    top = max(candidates, key=lambda i: found[i])
+    merit = found[top], len(rows[top]) > 1, agreeing
+    return merit, top, rows[top]
 
 
 def table_rows(path: Path, first: int, lines: list[str], separator: str, width: int) -> dict[int, list[str]]:
@@ -625,7 +653,9 @@ def table_rows(path: Path, first: int, lines: list[str], separator: str, width: 
         # In GLUE's TSVs quotes are only text. Then every line has the right width, and quoting would spoil it.
         bare = {i: line.split("\t") for i, line in enumerate(lines) if line.replace('""', "").strip()}
         fits = all(len(cells) >= width and not any(cells[width:]) for cells in bare.values())
-        if fits and ([] in rows.values() or width > 1 and [*map(len, rows.values())] != [*map(len, bare.values())]):
+        is_broken = [] in rows.values()
+        is_reshaped = width > 1 and [*map(len, rows.values())] != [*map(len, bare.values())]
+        if fits and (is_broken or is_reshaped):
             return bare
     for i, cells in rows.items():
         if not cells:
@@ -658,9 +688,11 @@ def read_table(path: Path, known: set[str]) -> Iterator[Row]:
         top = 0  # it has no title either
     if "".join(lines[:top]).strip():
         warn(f"{path}: taking what stands above line {top + 1} for a title")
-    lacks_columns = len(names) == 1 and (known - {"0"} if headless else known & {*names[0].split()} - {*names})
-    if lacks_columns and not known & {*names}:
-        raise UserError(f"{path}:{top + 1}: only one column; part the cells by tabs or commas, since a space doesn't")
+    if len(names) == 1 and names[0] not in known:
+        needs_more = known - {"0"} if headless else known & set(names[0].split())
+        if needs_more:
+            advice = "part the cells by tabs or commas, since a space doesn't"
+            raise UserError(f"{path}:{top + 1}: only one column; {advice}")
     if headless:
         names = [str(i) for i in range(len(names))]
     if twice := [name for name in names if name and names.count(name) > 1]:
@@ -669,7 +701,8 @@ def read_table(path: Path, known: set[str]) -> Iterator[Row]:
     below = 0  # the line after the row before
     for i, cells in table_rows(path, top + 1, lines[top:], separator, len(names)).items():
         where = f"{path}:{top + 1 + i}"
-        if not headless and i and len(names) > 1 and [cell.strip().lower() for cell in cells] == names:
+        is_header = not headless and [cell.strip().lower() for cell in cells] == names
+        if is_header and i > 0 and len(names) > 1:
             warn(f"{path}: dropped the repeats of the header")
         elif "".join(cells[len(names) :]).strip():
             raise UserError(f"{where}: {len(cells)} cells under {len(names)} columns; quote the text")

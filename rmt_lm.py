@@ -733,7 +733,8 @@ class Questions:
             pooled = np.sort(common.order(len(self.records), seed, pool * 4 * count, 4 * count))
             places = pooled.reshape(4, count)[[0, 2, 1, 3][turn]]
         picks = self.by_length[(fraction * places).astype(int)]
-        lengths = n * S - np.random.default_rng([seed, start, 1]).integers(S, size=count)
+        unfilled = np.random.default_rng([seed, start, 1]).integers(S, size=count)  # of the last segment
+        lengths = n * S - unfilled
         return [self.text(picks[i], lengths[i], [seed, start + i, 2], self.args.decoys) for i in range(count)]
 
     def cover(self, n: int) -> list[Text]:
@@ -974,7 +975,7 @@ def load_books(args: Args, tokenizer: Any, notes: run_folder.Notes) -> dict[str,
 
 
 def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes: run_folder.Notes) -> dict[str, Data]:
-    if args.stream or args.sum_loss or args.sliding_window and not args.filler:
+    if args.stream or args.sum_loss or (args.sliding_window and not args.filler):
         raise UserError("questions take neither --stream nor --sum_loss, and --sliding_window only with --filler")
     if args.eval_lengths and not args.filler:
         raise UserError("--eval_lengths needs --filler: without it, each record has its own length")
@@ -982,7 +983,8 @@ def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes:
     for split, rows in stored.items():
         for i, (golds, file) in enumerate(about[split]):
             place = about["places"][i] if split == "train" else split
-            records[place].append(Record(rows[3 * i], rows[3 * i + 1], rows[3 * i + 2], golds, file))
+            story, question, answer = (rows[3 * i + part] for part in range(3))
+            records[place].append(Record(story, question, answer, golds, file))
     books = load_books(args, tokenizer, notes) if args.filler else {}
     data: dict[str, Data] = {}
     arrays: list[np.ndarray] = []

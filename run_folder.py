@@ -717,15 +717,15 @@ def export(
     dtype: str = "fp32",  # to which `write` rounds
 ) -> None:
     """Writes --export or, without that flag, the run's own export/. It gets its name only if it is the same model."""
-    target = Path(run.args.export or run.out / "export").resolve()
+    target = Path(run.args.export).resolve() if run.args.export else run.out.resolve() / "export"
+    cant_write = f"can't write {target} (check the free space; the checkpoints are intact)"
     with common.together(), ExitStack() as cleanup, torch.no_grad():
         if common.rank() > 0:
             return
-        with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
+        with blame(cant_write):
             target.parent.mkdir(parents=True, exist_ok=True)
-            lock(
-                target.with_name(f".{target.name}.lock"), f"another command is exporting to {target}: name a new folder"
-            )
+            is_taken = f"another command is exporting to {target}: name a new folder"
+            lock(target.with_name(f".{target.name}.lock"), is_taken)
             if run.args.export and is_exported(run):
                 say(f"{target} has these very weights already, and stays as it is")
                 return
@@ -741,26 +741,22 @@ def export(
                 file.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone
 
         problem = compare(run, wanted, own_losses, lambda: exported_losses(folder), dtype)
+        advice = "make your change in the script's export too, or hand over the run's folder, which has its code"
         if problem and run.args.export:
-            raise UserError(f"the export {problem}: {HOW_TO_EXPORT_A_CHANGE}")
-        with blame(f"can't write {target} (check the free space; the checkpoints are intact)"):
-            if not run.args.export and os.path.lexists(run.out / "export"):
-                if run.is_untouched(run.out / "export"):
+            raise UserError(f"the export {problem}: {advice}")
+        with blame(cant_write):
+            if not run.args.export and os.path.lexists(target):
+                if run.is_untouched(target):
                     target.rename(partial / "old")  # so that a kill never leaves half of either
                 else:
-                    run.set_aside([run.out / "export"])
+                    run.set_aside([target])
             if problem:
-                warn(f"there is no export/, since it {problem}: {HOW_TO_EXPORT_A_CHANGE}")
+                warn(f"there is no export/, since it {problem}: {advice}")
                 return
             folder.rename(target)  # which fails if someone has put a file there meanwhile
             if not run.args.export:
                 run.note_as_written([target])
         say(f"exported to {target}")
-
-
-HOW_TO_EXPORT_A_CHANGE = (
-    "make your change in the script's export too, or hand over the run's folder, which has its code"
-)
 
 
 def is_exported(run: Run) -> bool:

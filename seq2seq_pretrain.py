@@ -415,7 +415,9 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
     T = targets.lengths
     cut = S
     if args.truncate_sources:  # a source gives way to its target in the budget
-        cut = np.minimum(S, np.clip(args.max_tokens - T, tail + (head or 0) + 1, args.max_length))
+        least = (head or 0) + 1 + tail
+        room = np.clip(args.max_tokens - T, least, args.max_length)
+        cut = np.minimum(S, room)
     reasons = {
         "with an empty side": np.minimum(S, T) == 0,
         "not under --max_length": (T if args.truncate_sources else np.maximum(S, T)) >= args.max_length,
@@ -427,7 +429,8 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
     for reason, hit in reasons.items():
         dropped.append(f"{(keep & hit).sum():,} {reason}")
         keep &= ~hit
-    say(f"train: kept {keep.sum():,} pairs, truncated {(keep & (cut < S)).sum():,}, dropped {', '.join(dropped)}")
+    truncated = keep & (cut < S)
+    say(f"train: kept {keep.sum():,} pairs, truncated {truncated.sum():,}, dropped {', '.join(dropped)}")
     too_long = np.mean(reasons["not under --max_length"] | reasons["over --max_tokens"])
     if is_new and too_long > 0.1:
         advice = "raise --max_length and --max_tokens"
@@ -436,7 +439,8 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
         raise UserError(f"{too_long:.0%} of the training pairs are too long, and would be dropped: {advice}")
     if not keep.any():
         raise UserError(f"no training pair is left in {args.data}: see the counts above")
-    return Pairs(sources[keep], targets[keep], np.stack([cut, T], axis=1)[keep], args, (head, tail))
+    lengths = np.stack([cut, T], axis=1)
+    return Pairs(sources[keep], targets[keep], lengths[keep], args, (head, tail))
 
 
 def scoring_pairs(split: str, texts: list[list[str]], tokenizer: Any, args: Args) -> Pairs:
@@ -455,32 +459,39 @@ def scoring_pairs(split: str, texts: list[list[str]], tokenizer: Any, args: Args
     return pairs
 
 
+def load_spans(stored: dict, about: dict, tokenizer: Any, args: Args, is_new: bool) -> dict[str, Pairs]:
+    if is_new and (args.best_by == "bleu" or args.eval_examples):
+        raise UserError("--best_by bleu and --eval_examples need pairs of texts, and this is plain text")
+    tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
+    readers.divide_corpus(tokens, about, held=len(tokens.get("train", [])) // 20 + 1)
+    for split, text in tokens.items():
+        say(f"{split}: kept {len(text):,} tokens of plain text for span corruption")
+        if not len(text):
+            raise UserError(f"the {split} split of {args.data} has too little text")
+    about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
+    return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
+
+
 def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str, Pairs], dict[str, Any]]:
     """The splits, and their fingerprints."""
     languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
     flags = f"{READING} source_prefix seed"
     stored, about = readers.cached(tokenise, find_sources(args), tokenizer, args, flags, languages=languages)
     if "texts" not in about:
-        if is_new and (args.best_by == "bleu" or args.eval_examples):
-            raise UserError("--best_by bleu and --eval_examples need pairs of texts, and this is plain text")
-        tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
-        readers.divide_corpus(tokens, about, held=len(tokens.get("train", [])) // 20 + 1)
-        for split, text in tokens.items():
-            say(f"{split}: kept {len(text):,} tokens of plain text for span corruption")
-            if not len(text):
-                raise UserError(f"the {split} split of {args.data} has too little text")
-        about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
-        return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}, about
+        return load_spans(stored, about, tokenizer, args, is_new), about
 
     about["truncate_from"] = args.truncate_from or ("start" if about["is_dialogue"] else "end")
     args = Args(**vars(args) | dict(truncate_from=about["truncate_from"]))
     data = {}
     if options.trains(args):
-        data["train"] = training_pairs(stored["train"][::2], stored["train"][1::2], tokenizer, args, is_new)
+        sources = stored["train"][::2]
+        targets = stored["train"][1::2]
+        data["train"] = training_pairs(sources, targets, tokenizer, args, is_new)
         S, T = data["train"].lengths.T
         about["headroom"] = max(int(np.ceil(T - 1.5 * S).max()), HEADROOM)
     for split, texts in about["texts"].items():
-        data[split] = scoring_pairs(split, readers.first_of(split, texts, args.eval_examples), tokenizer, args)
+        kept = readers.first_of(split, texts, args.eval_examples)
+        data[split] = scoring_pairs(split, kept, tokenizer, args)
     if "train" in stored and "val" in data:
         scored = [side for pair in zip(data["val"].sources, data["val"].targets, strict=True) for side in pair]
         stream = stored["ends"].tokens[: stored["ends"].places[-1, 1]]
@@ -619,42 +630,50 @@ def clipped(text: str, args: Args) -> str:
 
 
 def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
-    """Of pairs, the training sources and targets in turn. `about` gets the texts of the splits that are scored."""
     splits = [split for split in readers.SPLITS if split in sources]
-    firsts = {split: list(itertools.islice(read_examples(sources, split, args), 1000)) for split in splits}
-    kinds = {len(examples[0]) > 1 for examples in firsts.values() if examples}
-    if len(kinds) > 1:
+    firsts = [list(itertools.islice(read_examples(sources, split, args), 1000)) for split in splits]
+    are_pairs = [len(examples[0]) > 1 for examples in firsts if examples]
+    if any(are_pairs) and not all(are_pairs):
         raise UserError("some splits of --data and --val_data are pairs and some are plain text: make them alike")
-    for side, name in enumerate(["sources", "targets"] if True in kinds else ["text"]):
-        sample = [example[side] for example in firsts[splits[0]]]
-        readers.check_unknown(f"the {name}", sample, tokenizer, "text_target" if side else "text")
+    if not any(are_pairs):
+        readers.check_unknown("the text", [example[0] for example in firsts[0]], tokenizer)
+        return tokenise_text(sources, splits, tokenizer, args)
+    readers.check_unknown("the sources", [example[0] for example in firsts[0]], tokenizer)
+    readers.check_unknown("the targets", [example[1] for example in firsts[0]], tokenizer, "text_target")
+    first_source, *_ = next(itertools.chain(*firsts))
+    about["is_dialogue"] = isinstance(first_source, Dialogue)
+    return tokenise_pairs(sources, splits, tokenizer, args, about)
 
+
+def tokenise_text(sources: dict, splits: list[str], tokenizer: Any, args: Args) -> Iterator[tuple[str, list[int]]]:
     def read(split: str) -> Iterator[str]:
         return (example[0] for example in read_examples(sources, split, args))
 
-    if True not in kinds:
-        for split in splits:
-            passages = read(split)
-            if split == "train":
-                passages = readers.without_scored(read, {name: name for name in splits})
-            for chunk in readers.batched(passages, 1000):
-                yield split, [*itertools.chain(*readers.encode(tokenizer, chunk, add_special_tokens=False))]
-        return
+    for split in splits:
+        passages = read(split)
+        if split == "train":
+            passages = readers.without_scored(read, {name: name for name in splits})
+        for chunk in readers.batched(passages, 1000):
+            rows = readers.encode(tokenizer, chunk, add_special_tokens=False)
+            yield split, list(itertools.chain(*rows))
 
+
+def tokenise_pairs(sources: dict, splits: list[str], tokenizer: Any, args: Args, about: dict) -> Iterator[tuple]:
+    """The training sources and targets in turn. `about` gets the texts of the splits that are scored."""
     texts = {split: list(read_examples(sources, split, args)) for split in splits if split != "train"}
-    inputs = {split: [common.digest(text) for text in read(split)] for split in splits}
+    inputs = {split: [common.digest(example[0]) for example in read_examples(sources, split, args)] for split in splits}
     places = readers.divide(inputs, about, args.seed)
-    examples = zip(read_examples(sources, "train", args), places, strict=True) if "train" in sources else []
-    for chunk in readers.batched(examples, 1000):
-        texts["val"] = texts.get("val", []) + [example for example, place in chunk if place == "val"]
+    training = read_examples(sources, "train", args) if "train" in sources else []
+    for chunk in readers.batched(zip(training, places, strict=True), 1000):
+        held = [example for example, place in chunk if place == "val"]
+        texts["val"] = texts.get("val", []) + held
         pairs = [(source, target, place) for (source, *targets), place in chunk for target in targets if place]
-        encoded = readers.encode(tokenizer, [args.source_prefix + clipped(source, args) for source, _, _ in pairs])
-        targets = encode_targets(tokenizer, [readers.clip(target, args.max_length) for _, target, _ in pairs])
-        for (*sides, place), *tokens in zip(pairs, encoded, targets, strict=True):
-            for text, ids in zip(sides, tokens, strict=True):
+        source_rows = readers.encode(tokenizer, [args.source_prefix + clipped(source, args) for source, _, _ in pairs])
+        target_rows = encode_targets(tokenizer, [readers.clip(target, args.max_length) for _, target, _ in pairs])
+        for (source, target, place), source_ids, target_ids in zip(pairs, source_rows, target_rows, strict=True):
+            for text, ids in [(source, source_ids), (target, target_ids)]:
                 yield place, ids if text else []
                 yield "ends", [-1]  # so that the fingerprint knows where the sides end
-    about["is_dialogue"] = isinstance(next(itertools.chain(*firsts.values()))[0], Dialogue)
     about["texts"] = {split: with_all_references(split, lines) for split, lines in texts.items()}
 
 

@@ -25,7 +25,7 @@ import transformers
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = dict(topics=12, stories=12, ends=8, translate=8, german=8, maths=4)  # about as many tokens each
 ROWS = dict(topics=60, stories=60, ends=60, translate=32, german=32, maths=16, other=40)  # that are measured
-NEW_TOKENS = dict(translate=32, german=48, maths=128, other=32)  # the other skills are scored by exact answers
+NEW_TOKENS = dict(translate=32, german=48, maths=96, other=32)  # the other skills are scored by exact answers
 ROLES = dict(user="prompt", assistant="completion")
 EXPERT = "--expert swiglu --num_experts 1 --lora_r 0"
 LORA = "--num_experts 0 --lora_r 11 --lora_alpha 22 --lr 2e-3 --schedule linear"  # 3.4M weights, as an expert has 3.3M
@@ -67,8 +67,8 @@ def measure(lm, tokenizer, name, found, generates=True):
         return dict(loss=total / count, score=None if name in NEW_TOKENS else 100 * exact / len(golds))
 
     by_length = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    for start in range(0, len(prompts), 16):
-        batch = tokenizer.pad(dict(input_ids=[prompts[i] for i in by_length[start : start + 16]]), return_tensors="pt")
+    for start in range(0, len(prompts), 20):
+        batch = tokenizer.pad(dict(input_ids=[prompts[i] for i in by_length[start : start + 20]]), return_tensors="pt")
         settings = dict(max_new_tokens=NEW_TOKENS[name], do_sample=False, pad_token_id=tokenizer.eos_token_id)
         said += tokenizer.batch_decode(lm.generate(**batch, **settings)[:, batch.input_ids.shape[1] :], True)
     said = [text for _, text in sorted(zip(by_length, said, strict=True))]

@@ -301,6 +301,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         run.check_data(about)
         args.max_length = length_limit(args, config)
         if args.experts_from:
+            run.refuse_typed("patience", "is not for a join, which keeps its last weights")
             run.extra["rows"] = gather_requests(args, run.extra.get("rows"), "requests" in run.typed)
         elif is_skill(vars(args)) and options.trains(args):
             run.extra["rows"] = keep_sample(about["sample"])  # for a later join
@@ -381,11 +382,11 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
             terms = dict(objective=common.total(objective), balance=common.total(balance))
             run.log_training(loss, lr, grad_norm, **terms, **describe_routing(counts))
         if run.due(args.eval_every):
-            metrics, merit = validate(model, data)
+            metrics = evaluate(model, data["val"], "val")
             run.log(**metrics)
-            if not math.isfinite(merit):
+            if not math.isfinite(metrics["val_loss"]):
                 raise run.diverged()
-            if run.is_best(merit):
+            if run.is_best(step if args.experts_from else -metrics["val_loss"]):  # that loss is of no skill
                 run.save_best()
         stop = common.interrupted()
         is_last = stop or run.is_at_end or run.out_of_patience
@@ -676,6 +677,7 @@ def has_base_of_export(model: MoE, folder: str) -> bool:
 # ---- A join's conversations
 
 SAMPLE = 128  # requests that are kept of each split of --data
+SCORED = 12  # requests of each kind that are scored, on first turns and on later ones
 ROUNDS = 8  # in an epoch of a join. A round has each skill's requests once
 Request = list  # a Chat, as JSON and checkpoints hold it: its messages up to its first answer, and its tools
 
@@ -696,7 +698,7 @@ def request_key(request: Request) -> str:
 
 
 def keep_sample(sample: dict[str, list[Request]]) -> dict[str, list[Request]]:
-    return dict(train=sample["train"][:48], val=sample["val"][:16])
+    return dict(train=sample["train"][:48], val=sample["val"][:SCORED])
 
 
 def gather_requests(args: Args, kept: dict[str, Any] | None, are_typed: bool = True) -> dict[str, Any]:
@@ -767,7 +769,7 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
     kinds = [*rows["skills"], about["sample"]]  # by expert
     names = skill_names(args)
     scored = [kind.get("val", []) for kind in kinds]
-    chats = [list(map(as_chat, requests[: args.eval_examples])) for requests in scored]
+    chats = [list(map(as_chat, requests[:SCORED])) for requests in scored]
     data: dict[str, Any] = dict(skills=dict(zip(names, first_and_later(template, chats, args), strict=True)))
     if not options.trains(args):
         return data
@@ -786,7 +788,7 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
 def first_and_later(template: Template, kinds: list[list[Chat]], args: Args) -> Iterator[dict[str, list[Example]]]:
     """For each kind, its requests alone, and after one or two turns of other kinds. The keys end the results' names."""
     rng = np.random.default_rng([args.seed, 0, 1])
-    turns = [(e, chat) for e, chats in enumerate(kinds) for chat in chats]
+    turns = [(e, with_short_answer(chat, 200)) for e, chats in enumerate(kinds) for chat in chats]
     for e, chats in enumerate(kinds):
         elsewhere = [turn for turn in turns if turn[0] != e]
         first = []
@@ -797,6 +799,11 @@ def first_and_later(template: Template, kinds: list[list[Chat]], args: Args) -> 
                 earlier = [elsewhere[pick] for pick in rng.integers(len(elsewhere), size=1 + i % 2)]
                 later += conversation(template, [*earlier, (e, chat)], args, only_last=True)
         yield {"": first, "_later": later}
+
+
+def with_short_answer(chat: Chat, characters: int) -> Chat:
+    *asked, answer = chat.messages
+    return chat._replace(messages=[*asked, answer._replace(text=answer.text[:characters])])
 
 
 def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -> list[Example]:
@@ -813,8 +820,7 @@ def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -
         if room == 0 or chat.tools or chat.messages[0].role == "system":  # those can only open one
             conversations.append([])
             room = int(rng.integers(1, 5))
-        *asked, answer = chat.messages
-        conversations[-1].append((e, chat._replace(messages=[*asked, answer._replace(text=answer.text[:600])])))
+        conversations[-1].append((e, with_short_answer(chat, 600)))
         room -= 1
     return [example for turns in conversations for example in conversation(template, turns, args)]
 
@@ -1760,14 +1766,6 @@ def answer_sizes(examples: Sequence[Example]) -> list[int]:
     return [size for example in examples for is_answer, size in stretches(example) if is_answer]
 
 
-def validate(model: MoE, data: dict[str, Any]) -> tuple[dict[str, Any], float]:
-    """The second value picks best.pt. For a join, all skills count alike, on first turns and on later ones."""
-    metrics = evaluate(model, data["val"], "val")
-    of_skills = evaluate_skills(model, data.get("skills", {}))
-    losses = [value for name, value in of_skills.items() if name.endswith(("_loss", "_loss_later"))]
-    return metrics | of_skills, -float(np.mean(losses or metrics["val_loss"]))
-
-
 @contextmanager
 def as_base(model: MoE) -> Iterator[None]:
     """Without LoRA and the experts."""
@@ -2136,7 +2134,7 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
 DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, bits=4)
 DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
 SKILL = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0, where the experts learn alone
-JOIN = dict(epochs=0.25, batch_size=6, lr=3e-3, schedule="linear", warmup=0.1, balance_coef=0.0, eval_examples=24)
+JOIN = dict(epochs=1 / ROUNDS, batch_size=6, lr=3e-3, schedule="linear", warmup=4, balance_coef=0.0, eval_examples=24)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
 

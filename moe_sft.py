@@ -1426,7 +1426,11 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
 
     sha = hashlib.sha256()
     for split in [split for split in readers.SPLITS if split in sources or split in places]:
-        rows = placed(split) if split == "train" else readers.first_of(split, list(placed(split)), args.eval_examples)
+        rows: Any = placed(split)
+        if split != "train":
+            rows = list(rows)
+            about["scored_requests"] += [prefix_keys(read_chat(row).messages)[0] for row in rows]
+            rows = readers.first_of(split, rows, args.eval_examples)
         counts = Counter(kept=0)
         sample = about["sample"][split] = []
         order = common.permutation(places.count(split), args.seed, 0) if split == "train" else np.arange(SAMPLE)
@@ -1436,12 +1440,8 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
             for tokens, scored, _ in examples:
                 sha.update(b"" if split == "test" else tokens.tobytes() + scored.tobytes())
                 yield split, np.where(scored, ~tokens, tokens)
-            if examples and (i in drawn or split != "train"):
-                chat = read_chat(row)
-                if i in drawn:
-                    sample += first_request(clipped(chat, args.max_length))
-                if split != "train":
-                    about["scored_requests"] += prefix_keys(chat.messages)[:1]
+            if examples and i in drawn:
+                sample += first_request(clipped(read_chat(row), args.max_length))
         summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "kept")
         if not counts["kept"]:
             raise UserError(f"no {split} example is left: {summary}")

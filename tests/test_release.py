@@ -99,7 +99,8 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
     base = [flag for flag in moved if flag.startswith("--model")]
     results, losses = tiny.results(name), tiny.column(name, "loss")
     tolerance = 5e-3 if name == "swiglu" else 1e-3
-    scored = tiny.main(script, "--eval_only --device cpu --out", name, *moved)
+    # --eval_only would score moved data whole. A finished run's own command trains nothing, and scores its hold-out.
+    scored = tiny.main(script, "--device cpu --out", name, *(moved or ["--eval_only"]))
     assert scored.keys() >= results.keys() and scored["val_loss"] == pytest.approx(results["val_loss"], rel=tolerance)
 
     tiny.main(script, "--device cpu --out", f"{name}-stopped", *moved)
@@ -125,10 +126,11 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
 def test_a_stored_join_opens_and_stored_skills_join(format1, capsys):
     shutil.copytree(RELEASES / "9a763f3", ".", dirs_exist_ok=True)
     moved, results = [*moved_paths("joined"), "--device cpu"], tiny.results("joined")
-    assert tiny.main("moe_sft", "--eval_only --out joined", *moved)["val_loss"] == pytest.approx(
+    requests = "--requests records/first.jsonl records/second.jsonl"
+    assert tiny.main("moe_sft", "--eval_only --out joined", *moved) and "with --requests" in capsys.readouterr().err
+    assert tiny.main("moe_sft", "--out joined", *moved, requests)["val_loss"] == pytest.approx(
         results["val_other_loss"]
     )
-    assert "with --requests" in capsys.readouterr().err
     tiny.main("moe_sft", "--out joined --model llama --export again")
     load = importlib.import_module("moe_sft").load
     models = [load(path, model="llama")[0] for path in ("joined", "joined/export")]
@@ -138,7 +140,6 @@ def test_a_stored_join_opens_and_stored_skills_join(format1, capsys):
             *(one(torch.arange(9)[None]).logits for one in (model, models[0])), atol=1e-4, rtol=0
         )
 
-    requests = "--requests records/first.jsonl records/second.jsonl"
     anew = ["--experts_from first-export second --steps 2 --out anew", *moved]
     for command in (["--out joined-stopped", *moved], anew):
         with pytest.raises(SystemExit, match="name a file for each skill with --requests"):

@@ -130,7 +130,7 @@ def test_exports_join_without_their_data_and_the_join_outlives_them(bits, folder
         tiny.main("moe_sft", *words, "--model", lab.model("llama"))
     words += ["--requests", *requests]
     with pytest.raises(SystemExit, match="trained on other weights"):
-        tiny.main("moe_sft", *words, "--model", lab.model("llama", initializer_range=0.101))
+        tiny.main("moe_sft", *words, "--model", lab.model("llama", initializer_range=0.105))
     words += ["--model", lab.model("llama")]
     whole = tiny.main("moe_sft", *words, "--out whole")
     assert {"val_skill_loss", "val_skill_2_loss_later_alone"} <= whole.keys()

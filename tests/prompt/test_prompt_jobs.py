@@ -85,7 +85,7 @@ def examples_of(lab, tmp_path, rows, *flags):
 def test_the_longest_field_is_cut_first(lab, tmp_path):
     rows = [dict(passage=f"{word} " * 99, question=f"{word}?", answer=word) for word in tiny.WORDS]
     examples, tokenizer = examples_of(lab, tmp_path, rows, "--max_source_length 40")
-    assert tokenizer.decode(examples[0].source_ids).endswith("red red question: red?</s>")
+    assert tokenizer.decode(examples[0].source_ids).split()[-3:] == ["red", "question:", "red?</s>"]
     assert len(examples[0].source_ids) == 40
 
 

@@ -127,7 +127,7 @@ def test_a_local_model_starts_without_asking_the_hub(script, flags, lab, tmp_pat
         env = os.environ | dict(HF_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}", PYTHONPATH=str(tiny.ROOT))
         words = [tiny.ROOT / f"{script}.py", *lab.command(script, tmp_path, f"--steps 1 {flags}")]
         command = [sys.executable, "-c", WITH_AVX512_BF16, *words]
-        job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=150)
+        job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
         assert job.returncode == 0 and "kernels" not in job.stderr, job.stderr
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):

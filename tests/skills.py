@@ -24,8 +24,9 @@ import transformers
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = dict(topics=12, stories=12, ends=8, translate=8, german=8, maths=4)  # about as many tokens each
-ROWS = dict(topics=60, stories=60, ends=60, translate=32, german=32, maths=16, other=40)  # that are measured
-NEW_TOKENS = dict(translate=32, german=48, maths=96, other=32)  # the other skills are scored by exact answers
+ROWS = dict(topics=32, stories=32, ends=32, translate=16, german=16, maths=8, other=20)  # that are measured
+NEW_TOKENS = dict(translate=32, german=40, other=32)
+EXACT = ["topics", "stories", "ends"]  # a model this small solves no maths, so that has only its loss
 ROLES = dict(user="prompt", assistant="completion")
 EXPERT = "--expert swiglu --num_experts 1 --lora_r 0"
 LORA = "--num_experts 0 --lora_r 11 --lora_alpha 22 --lr 2e-3 --schedule linear"  # 3.4M weights, as an expert has 3.3M
@@ -43,6 +44,7 @@ def chats(data, name, split, place, count):
     """Each request as a first turn, or as a second or third after turns of other kinds, with its right answer."""
     rng = random.Random(name)
     elsewhere = [read(data / other / f"{split}.jsonl") for other in ROWS if other != name]
+    elsewhere = [sorted(rows, key=lambda row: len(str(row)))[:12] for rows in elsewhere]  # short ones cost less
     for i, row in enumerate(read(data / name / f"{split}.jsonl")[:count]):
         earlier = [rng.choice(rows) for rows in rng.sample(elsewhere, 1 + i % 2)] if place == "later" else []
         turns = [dict(role=role, content=one[key]) for one in [*earlier, row] for role, key in ROLES.items()]
@@ -54,18 +56,18 @@ def measure(lm, tokenizer, name, found, generates=True):
     """The loss, and the task's score: percent exact, chrF of greedy answers, or percent in a skill's form."""
     asked, golds = zip(*found, strict=True)
     prompts = tokenizer.apply_chat_template(list(asked), add_generation_prompt=True).input_ids
-    total = count = exact = 0
-    said = []
+    rows = []  # each answer's summed loss, its tokens, and whether greedy decoding gives it
     for prompt, gold in zip(prompts, golds, strict=True):
         answer = torch.tensor([*tokenizer.encode(gold), tokenizer.eos_token_id])
         tokens = torch.cat([torch.tensor(prompt), answer[:-1]])[None]
         logits = lm(input_ids=tokens, logits_to_keep=len(answer), use_cache=False).logits[0]
-        total += torch.nn.functional.cross_entropy(logits, answer, reduction="sum").item()
-        count += len(answer)
-        exact += bool((logits.argmax(-1) == answer).all())
+        loss = torch.nn.functional.cross_entropy(logits, answer, reduction="sum").item()
+        rows.append([loss, len(answer), bool((logits.argmax(-1) == answer).all())])
+    total, count, exact = map(sum, zip(*rows, strict=True))
     if name not in NEW_TOKENS or not generates:
-        return dict(loss=total / count, score=None if name in NEW_TOKENS else 100 * exact / len(golds))
+        return dict(loss=total / count, score=100 * exact / len(rows) if name in EXACT else None, rows=rows)
 
+    said = []
     by_length = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
     for start in range(0, len(prompts), 20):
         batch = tokenizer.pad(dict(input_ids=[prompts[i] for i in by_length[start : start + 20]]), return_tensors="pt")
@@ -77,7 +79,7 @@ def measure(lm, tokenizer, name, found, generates=True):
         copies = [text.strip() in turns[-1]["content"] for text, turns in zip(said, asked, strict=True)]
         in_form = [copy or bool(re.search(SKILLS_FORM, text)) for copy, text in zip(copies, said, strict=True)]
         score = 100 * sum(in_form) / len(said)
-    return dict(loss=total / count, score=score, said=said)
+    return dict(loss=total / count, score=score, rows=rows, said=said)
 
 
 def stock(name):
@@ -95,7 +97,7 @@ def merged(data, out, tokenizer):
         settings = dict(density=density, svd_rank=66, svd_full_matrices=False)
         lm.add_weighted_adapter(list(BATCH), [weight] * len(BATCH), str(i), kind, **settings)
         lm.set_adapter(str(i))
-        found = [measure(lm.eval(), tokenizer, name, chats(data, name, "valid", "first", 6), False) for name in BATCH]
+        found = [measure(lm.eval(), tokenizer, name, chats(data, name, "valid", "first", 4), False) for name in BATCH]
         losses[str(i)] = sum(one["loss"] for one in found) / len(found)
         print(kind, weight, density, losses[str(i)], file=sys.stderr)
     lm.set_adapter(min(losses, key=losses.get))

@@ -971,7 +971,7 @@ def holds_turns(value: Any) -> bool:
     if not re.match(r"\s*\[\s*\{", value):
         return False
     text = value.replace("'", '"')  # pandas writes Python's quotes, which `read_list` refuses
-    has_role = re.search(r'"(role|from)": ?"(system|user|human|assistant|gpt)"', text)
+    has_role = re.search(r'"(role|from)":\s*"(system|user|human|assistant|gpt)"', text)
     return bool(has_role and re.search(r'"(content|value)":', text))
 
 

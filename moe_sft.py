@@ -7,8 +7,7 @@ model. The base has LoRA on its projections, and a large one is kept in 4 bits. 
     torchrun moe_sft.py                                    # demo: SmolLM2-135M learns four small skills
     torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B-Instruct --data chats.jsonl --out out/qwen
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
-    torchrun moe_sft.py --experts_from maths-skill out/translate --requests maths.jsonl translate.jsonl \\
-        --data other_requests.jsonl --out out/all
+    torchrun moe_sft.py --experts_from maths-skill out/german --requests a.txt b.txt --data chats.jsonl --out out/all
 """
 
 from __future__ import annotations
@@ -1910,8 +1909,8 @@ This is a skill: it can be joined with others into one model that picks the skil
 base, and `--template {template} --bits {bits} --adapter_dim {adapter_dim}`. This folder holds none of its data.
 So write a few dozen typical requests for each skill, a line each, and take some chats that belong to no skill:
 
-    torchrun moe_sft.py --model {model} --experts_from THIS_FOLDER ANOTHER_SKILL \\
-        --requests these.txt those.txt --data other_requests.jsonl --out out/all"""
+    torchrun moe_sft.py --model {model} --experts_from THIS_FOLDER ANOTHER --requests a.txt b.txt --data chats.jsonl
+"""
 JOINED = (
     "The model picks the skill at each turn. In brackets is each specialist alone, and for other requests the base."
 )

@@ -91,6 +91,7 @@ def test_t5_is_unchanged_by_training_and_keeps_its_dropout(lab, tmp_path, monkey
         return models[0]
 
     monkeypatch.setattr(dpt, "build_model", watched)
+    monkeypatch.setattr(dpt, "export", lambda *_: {})  # which frees the weights
     lab.run(SCRIPT, tmp_path)
     stock = AutoModelForSeq2SeqLM.from_pretrained(lab.model("t5"))
     torch.testing.assert_close(models[0].lm.state_dict(), stock.state_dict(), atol=0, rtol=0)

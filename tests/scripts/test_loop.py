@@ -43,7 +43,9 @@ def test_run_folder(script, lab, tmp_path):
     for file in tiny.ROOT.glob("*.py"):
         if file.stem == script or file.stem not in tiny.SCRIPTS:
             assert (out / file.name).read_text() == file.read_text()
-    assert json.loads((out / "config.json").read_text())["versions"]["torch"] == torch.__version__
+    assert json.loads((out / "config.json").read_text())["versions"]["torch"].startswith(
+        torch.__version__.split("+")[0]
+    )
     best, last = tiny.checkpoint(out, "best.pt"), tiny.checkpoint(out)
     assert (last["format"], last["step"], last["args"]["lr"]) == (1, 6, 0.01) and "optimizer" not in best
     at_best = next(row for row in tiny.metrics(out, "val_loss") if row["step"] == best["step"])

@@ -95,6 +95,7 @@ def test_an_export_keeps_fp32_unless_another_is_typed(script, lab, tmp_path):
     folder = exported(lab, script, tmp_path, "--model", lab.model(family, dtype="bfloat16"))
     assert {w.dtype for w in load_file(folder / "model.safetensors").values()} == {torch.float32}
     assert script == "rmt_lm" or not (folder / "trained.safetensors").exists()  # no weight is there twice
+    folder = tmp_path / "half"
     tiny.main(script, "--dtype bf16 --device cuda --out", tmp_path / script, "--export", folder)  # it needs no card
     assert {w.dtype for w in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 

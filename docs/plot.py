@@ -91,7 +91,7 @@ def recall(*runs: Path) -> None:
 
 
 def writes(run: Path) -> None:
-    """Where the memory changes in three validation texts of 128,000 tokens, beside where their facts are."""
+    """Where the memory changes in two validation texts of 128,000 tokens, beside where their facts are."""
     import torch
 
     import rmt_lm
@@ -101,8 +101,8 @@ def writes(run: Path) -> None:
     model.args.out = str(run)
     questions: Any = rmt_lm.load_data(model.args, tokenizer, {})[0]["val"]
     S = model.segment_length
-    picks = questions.by_length[[len(questions.records) * k // 4 for k in (1, 2, 3)]]
-    _, panels = plt.subplots(len(picks), figsize=(8, 3.4), sharex=True, layout="constrained")
+    picks = questions.by_length[[len(questions.records) * k // 4 for k in (1, 3)]]
+    _, panels = plt.subplots(len(picks), figsize=(8, 2.6), sharex=True, layout="constrained")
     for i, axes in zip(picks, panels, strict=True):
         text = questions.text(i, 128_000, [i, 3])
         starts = np.cumsum([0, *map(len, text.pieces)])

@@ -490,9 +490,7 @@ def stretches(example: Example) -> list[tuple[bool, int]]:
 # ---- Skills that were trained apart, joined. After Sukhbaatar et al., arXiv 2403.07816
 
 ROUTING = 0.3  # the weight of the routers' own loss
-ANSWER = (
-    20  # each answer weighs as much as this many tokens, or a skill whose answers are short would count for nothing
-)
+ANSWER = 20  # each answer weighs as much as so many tokens, or a skill of short answers would count for nothing
 RIDGE = 1e-2  # holds back the first fit of the routers, which sees only a few dozen requests of a skill
 
 
@@ -2133,7 +2131,7 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
 DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, bits=4)
 DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
 SKILL = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0, where the experts learn alone
-JOIN = dict(epochs=1 / ROUNDS, batch_size=6, lr=3e-3, schedule="linear", warmup=4, balance_coef=0.0, eval_examples=24)
+JOIN = dict(epochs=1.5 / ROUNDS, batch_size=6, lr=3e-3, schedule="linear", warmup=4, balance_coef=0.0, eval_examples=24)
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
 

@@ -356,6 +356,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("scale", 1)  # --memory_lr_scale, for the memory's weights
         noise = memory_noise(args, step + run.ahead)
+        if batches[0].segment_length < model.segment_length:
+            noise = 0.0  # each short segment has a fact, and writing them all would cost more than a wrong answer
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
@@ -489,20 +491,28 @@ def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
     done = min(step + ahead - 1, args.steps - 1)
     count = common.global_batch(args)
     warmup = int(args.story_warmup * args.steps) if isinstance(data, Questions) else 0
+    start = (step - 1) * count
+    rng = np.random.default_rng([args.seed, step])
     shrink = 1  # segments are so many times shorter than the model's
-    if isinstance(data, Questions) and done < warmup:
+    may_space = args.spaced and args.num_mem_tokens and done > 0.6 * warmup
+    is_turn = step // 4 % 2  # in fours, as `Questions.picks` deals
+    if isinstance(data, Questions) and may_space and is_turn and data.are_crowded:
+        # A long book has each fact in a segment of its own. Short segments give these stories that at a low cost.
+        shrink = int(rng.choice([4, 6, 8]))
+        texts = data.spaced(max(model.segment_length // shrink, 1), start, count)
+    elif isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
         fraction = np.interp(done / warmup, [0.1, 0.6], [0.2, 1.0])
-        texts = data.sample(0, (step - 1) * count, count, float(fraction))
+        texts = data.sample(0, start, count, float(fraction))
         if done > 0.2 * warmup and args.num_mem_tokens:
             # Short segments hold a fact or two each, as they will in a book. So the memory learns, without the filler.
-            shrink = int(np.random.default_rng([args.seed, step]).choice([2, 3, 4, 6]))
+            shrink = int(rng.choice([2, 3, 4, 6]))
     else:
         stage = (done - warmup) * len(args.curriculum) // (args.steps - warmup)
         n = args.curriculum[stage]
         if args.vary_n_segments:
-            n = int(np.random.default_rng([args.seed, step]).integers(1, n + 1))
-        texts = data.sample(n, (step - 1) * count, count)
+            n = int(rng.integers(1, n + 1))
+        texts = data.sample(n, start, count)
     parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
     return [collate(model, part, shrink=shrink) for part in common.share(parts)]
 
@@ -678,6 +688,16 @@ class Book:
             pieces += [sentence, *map(alter, ring(self.tokens, start, end))]
         return pieces
 
+    def space_out(self, start: np.ndarray, story: np.ndarray, S: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Scraps of the book on both sides of each sentence make it up to a whole number of segments of S tokens."""
+        pieces = [start]
+        for sentence in np.split(story, self.sentence_starts(story)[1:]):
+            room = -sum(map(len, [*pieces, sentence])) % S
+            low = int(rng.integers(len(self.tokens)))
+            middle = low + int(rng.integers(room + 1))
+            pieces += [*ring(self.tokens, low, middle), sentence, *ring(self.tokens, middle, low + room)]
+        return pieces
+
 
 def with_decoys(filler: np.ndarray, sources: list[np.ndarray], rate: float, rng: np.random.Generator) -> np.ndarray:
     """At each place, by this `rate`, one to three tokens of a source take the filler's place.
@@ -723,19 +743,43 @@ class Questions:
             pieces = self.book.hide(story, room, rng, scatter if decoys else np.asarray)
         return Text([self.start, *pieces, question, answer], len(answer))
 
-    def sample(self, n: int, start: int, count: int, fraction: float = 1.0) -> list[Text]:
-        """From place `start` of the seeded order, among the shortest `fraction` of records. n = 0 has no filler."""
+    def picks(self, start: int, count: int, fraction: float) -> np.ndarray:
+        """From place `start` of the seeded order, among the shortest `fraction` of records."""
         seed = self.args.seed
-        S = segment_length(self.args)
         places = common.order(len(self.records), seed, start, count)
         if self.args.hurry:  # a batch is as long as its longest record, so deal out sorted pools of four
             pool, turn = divmod(start // count, 4)
             pooled = np.sort(common.order(len(self.records), seed, pool * 4 * count, 4 * count))
             places = pooled.reshape(4, count)[[0, 2, 1, 3][turn]]
-        picks = self.by_length[(fraction * places).astype(int)]
+        return self.by_length[(fraction * places).astype(int)]
+
+    def sample(self, n: int, start: int, count: int, fraction: float = 1.0) -> list[Text]:
+        """Training texts of n segments. n = 0 has no filler."""
+        seed = self.args.seed
+        S = segment_length(self.args)
+        picks = self.picks(start, count, fraction)
         unfilled = np.random.default_rng([seed, start, 1]).integers(S, size=count)  # of the last segment
         lengths = n * S - unfilled
         return [self.text(picks[i], lengths[i], [seed, start + i, 2], self.args.decoys) for i in range(count)]
+
+    @functools.cached_property
+    def are_crowded(self) -> bool:
+        """Most stories have more sentences than a training text has segments."""
+        if not self.book:
+            return False
+        sentences = [len(self.book.sentence_starts(record.story)) for record in self.records]
+        return bool(np.median(sentences) > max(self.args.curriculum))
+
+    def spaced(self, S: int, start: int, count: int) -> list[Text]:
+        """Training texts whose sentences share no segment. The longest stories would cost too much."""
+        assert self.book
+        rng = np.random.default_rng([self.args.seed, start, 5])
+        texts = []
+        for i in self.picks(start, count, 0.8):
+            story, question, answer, *_ = self.records[i]
+            pieces = self.book.space_out(self.start, story, S, rng)
+            texts.append(Text([*pieces, question, answer], len(answer)))
+        return texts
 
     def cover(self, n: int) -> list[Text]:
         return [self.text(i, n * segment_length(self.args), [i, 3]) for i in range(len(self.records))]
@@ -1569,7 +1613,7 @@ PRETRAINED_DEMO = dict(input_size=32, num_mem_tokens=4, curriculum=[2, 3], steps
 # The defaults of --model_cfg tiny, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
 TINY |= dict(steps=10000, hurry=3, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
-TINY |= dict(focus=True, decoys=0.02)
+TINY |= dict(focus=True, decoys=0.02, spaced=True)
 TINY |= dict(optimizer="muon", lr=2e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 
@@ -1621,6 +1665,7 @@ def build_parser() -> options.Parser:
     flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 97%% of answers are right")
     flag("--focus", **SWITCH, help="an update trains on one file of questions, most often on the least learned")
     flag("--decoys", type=SHARE, default=0.0, help="share of training's filler that starts a scrap of the story")
+    flag("--spaced", **SWITCH, help="half of the updates on long stories give each sentence a short segment")
     flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -79,6 +80,44 @@ def test_the_stories_are_read_in_short_segments_until_the_filler_comes(lab, tmp_
     texts = data["train"].sample(0, 0, 6)
     assert model(rmt_lm.collate(model, texts, shrink=3))[1].item() == pytest.approx(step(short, texts))
     assert step(model, texts) != pytest.approx(step(short, texts))
+
+
+SPACED = "--spaced --memory associative --num_mem_tokens 2 --input_size 98 --story_warmup 0.2 --max_n_segments 2"
+
+
+@pytest.mark.parametrize("flags", ["--spaced False", "--max_n_segments 9", "--num_mem_tokens 0 --input_size 96"])
+def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
+    model, _, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100", flags)
+    assert {rmt_lm.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
+
+
+def test_short_segments_have_no_noise_and_no_cost_of_writing(lab, tmp_path, monkeypatch):
+    seen = set()
+    forward = rmt_lm.RMT.forward
+
+    def spy(model, batch, *rest, noise=0.0, **more):
+        if model.training:
+            seen.add((batch.segment_length == 96, noise > 0))
+        return forward(model, batch, *rest, noise=noise, **more)
+
+    monkeypatch.setattr(rmt_lm.RMT, "forward", spy)
+    lab.run("rmt_lm", tmp_path / "run", *sum(write_task(tmp_path), []), SPACED, "--steps 16 --memory_noise 1")
+    assert {(True, True), (False, False)} <= seen and (False, True) not in seen
+
+
+def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):
+    model, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100")
+    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(21, 101)]
+    assert {batch.segment_length for batch in batches} == {12, 16, 24, 96}
+    assert sum(batch.segment_length == 96 for batch in batches) == 40
+
+    stories = [json.loads(line)["input"] for line in open(tmp_path / "task/train.jsonl")]
+    for text in data["train"].spaced(16, 0, 8):
+        tokens = text.tokens(0, text.length + 1)
+        *segments, ending = (tokenizer.decode(tokens[low : low + 16]) for low in range(0, len(tokens), 16))
+        facts = [re.findall(r"(?:red|dog) (?:sun|map|tree)\.", segment) for segment in segments]
+        assert {*map(len, facts)} == {1} and " ".join(fact for (fact,) in facts) in stories
+        assert segments[0].startswith("<s>") and "!" in "".join(segments) and "?" in ending
 
 
 def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):

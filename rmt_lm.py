@@ -52,6 +52,14 @@ class Batch(NamedTuple):
     scored: np.ndarray  # (B, L), true where the next token counts in the loss
     begins: np.ndarray  # (B,). All texts end in the last segment, so a shorter one begins in a later one
     segment_length: int  # S. It is less than the model's in --story_warmup
+    facts: np.ndarray | None = None  # (B, overlap + L), true where a story's sentences are, if those are to be spared
+
+
+Noise = float | Tensor  # one for all texts, or (B, 1, 1)
+
+
+def is_noisy(noise: Noise) -> bool:
+    return isinstance(noise, Tensor) or noise > 0
 
 
 class RMT(nn.Module):
@@ -107,7 +115,7 @@ class RMT(nn.Module):
             return m0[:, :0], m0  # this memory is read inside the layers
         return state, state
 
-    def next_state(self, state: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: float) -> Tensor:
+    def next_state(self, state: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: Noise) -> Tensor:
         """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
         if self.kind == "paper":
             return written.clone()  # a view would keep all of the hidden states alive
@@ -132,7 +140,7 @@ class RMT(nn.Module):
         targets: Tensor,  # (B, S)
         scored: np.ndarray,  # (B, S)
         write: bool,  # false if nothing will read the next state
-        noise: float = 0,
+        noise: Noise = 0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the recurrence: the next state, the summed loss, and each text's count of wrong guesses."""
         if not text.is_floating_point():
@@ -154,7 +162,7 @@ class RMT(nn.Module):
         if write:
             by_layer = [h[:, end:] for h in layer_outputs]  # (B, M, d) each
             state = self.next_state(state, hidden[:, end:], by_layer, noise)
-            if noise:
+            if is_noisy(noise):
                 for association, m in zip(self.associations, by_layer, strict=True):
                     loss = loss + association.cost_of_writing(m, noise)
         return state, loss, wrong
@@ -183,9 +191,12 @@ class RMT(nn.Module):
             if segment.start and segment.start in batch.begins:  # these texts begin here
                 is_new = common.to_device(batch.begins == segment.start, state.device)
                 state = torch.where(is_new.view(-1, *[1] * (state.ndim - 1)), first, state)
+            push: Noise = noise
+            if noise and segment.has_fact is not None:  # only filler is pushed, and pays for writing
+                push = noise * common.to_device(~segment.has_fact, state.device).view(-1, 1, 1)
             with torch.set_grad_enabled(torch.is_grad_enabled() and segment.needs_graph):
                 write = carry or not segment.is_last
-                state, part, misses = step(state, segment.text, segment.targets, segment.scored, write, noise)
+                state, part, misses = step(state, segment.text, segment.targets, segment.scored, write, push)
             loss = loss + part
             wrong = wrong + misses
         return state, loss, wrong
@@ -266,13 +277,13 @@ class Association(nn.Module):
             values, _ = self.look_up(state, queries)
         return h + values.to(h.dtype)
 
-    def write(self, state: Tensor, m: Tensor, noise: float = 0.0) -> Tensor:
+    def write(self, state: Tensor, m: Tensor, noise: Noise = 0.0) -> Tensor:
         """`m` is the layer's (B, M, d) output at the memory tokens."""
         with torch.autocast(m.device.type, enabled=False):
             m = m.float()
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
-            if noise:
+            if is_noisy(noise):
                 # A random push teaches the model to write firmly or not at all.
                 # It goes both ways, or the model would come to count on it, and write too faintly without.
                 push = torch.rand_like(strength[:, :1]) + self.PUSH - 1  # (B, 1, 1)
@@ -298,10 +309,11 @@ class Association(nn.Module):
             both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
             return state + keys.mT @ both
 
-    def cost_of_writing(self, m: Tensor, noise: float) -> Tensor:
+    def cost_of_writing(self, m: Tensor, noise: Noise) -> Tensor:
         """Without it, irrelevant text is written too, under a key that is never read but leaks into the others."""
         strength = self.strength(m).float() + self.PUSH * noise  # even faint writes add up over thousands of segments
-        return self.WRITE_COST * F.softplus(strength).sum()
+        costs = F.softplus(strength) * (noise > 0)
+        return self.WRITE_COST * costs.sum()
 
 
 def add_noise(state: Tensor, noise: float) -> Tensor:
@@ -349,15 +361,13 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)
 
-    batches = fetch(model, tasks.current, run.step + 1, run.ahead)
+    batches = fetch(model, tasks.current, run.step + 1, run.ahead, tasks.spare_facts)
     for step in run.steps():
         # The schedule is `run.ahead` steps further than `step`, once --hurry has leapt over some: see below.
         lr = common.learning_rate(args, step + run.ahead)
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("scale", 1)  # --memory_lr_scale, for the memory's weights
         noise = memory_noise(args, step + run.ahead)
-        if batches[0].segment_length < model.segment_length:
-            noise = 0.0  # each short segment has a fact, and writing them all would cost more than a wrong answer
 
         # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
         ddp.train()
@@ -376,7 +386,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         if tasks.are_mastered:  # this stage is learned, so the rate, the noise and the curriculum move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
         trained = tasks.draw_next(step)
-        batches = fetch(model, tasks.current, step + 1, run.ahead)  # while the device works
+        batches = fetch(model, tasks.current, step + 1, run.ahead, tasks.spare_facts)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -451,6 +461,9 @@ class Tasks:
         self.seed = args.seed
         self.parts: dict[str, Any] = data.by_file() if args.focus and isinstance(data, Questions) else {"": data}
         self.are_watched = len(self.parts) > 1 or (args.hurry > 0 and not isinstance(data, Corpus))
+        # Writing a long story would cost more than a wrong answer, and the model would shut all of its gates but one.
+        is_crowded = [isinstance(part, Questions) and part.are_crowded for part in self.parts.values()]
+        self.spare_facts = args.spaced and any(is_crowded)
         self.accuracy = torch.zeros(len(self.parts))  # over each one's last few updates
         self.drawn = np.zeros((), np.int64)  # the next update's
         self.number = torch.from_numpy(self.drawn)  # the same memory, for checkpoints
@@ -485,7 +498,7 @@ def memory_noise(args: Args, step: int) -> float:
     return args.memory_noise * float(np.interp(done, [0.2, 0.6], [0, 1]))
 
 
-def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
+def fetch(model: RMT, data: Data, step: int, ahead: int = 0, spare_facts: bool = False) -> list[Batch]:
     """This rank's micro-batches for an update. The curriculum is `ahead` of the step by so much."""
     args = model.args
     done = min(step + ahead - 1, args.steps - 1)
@@ -514,7 +527,11 @@ def fetch(model: RMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
             n = int(rng.integers(1, n + 1))
         texts = data.sample(n, start, count)
     parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
-    return [collate(model, part, shrink=shrink) for part in common.share(parts)]
+    batches = []
+    for part in common.share(parts):
+        batch = collate(model, part, shrink=shrink)
+        batches.append(sparing_facts(batch, part, args.overlap) if spare_facts else batch)
+    return batches
 
 
 # ---- Batches and their segments
@@ -528,6 +545,7 @@ class Text(NamedTuple):
     pieces: list[np.ndarray]
     scored: int  # tokens at its end
     lead: int = 0  # tokens at its start that are there only for --overlap
+    facts: Sequence[range] = ()  # the places of a story's sentences
 
     @property
     def length(self) -> int:
@@ -571,6 +589,14 @@ def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.
     return Batch(common.to_device(np.stack(rows), model.memory.device), scored, begins - low, S)
 
 
+def sparing_facts(batch: Batch, texts: Sequence[Text], overlap: int) -> Batch:
+    facts = np.zeros((len(texts), overlap + batch.scored.shape[1]), bool)
+    for row, text, begin in zip(facts, texts, batch.begins, strict=True):
+        for fact in text.facts:
+            row[overlap + begin :][fact.start : fact.stop] = True
+    return batch._replace(facts=facts)
+
+
 class Segment(NamedTuple):
     start: int
     text: Tensor
@@ -579,6 +605,7 @@ class Segment(NamedTuple):
     is_last: bool
     is_cut: bool  # no gradient goes further back
     needs_graph: bool  # some loss's gradient comes this far
+    has_fact: np.ndarray | None  # (B,)
 
 
 def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
@@ -607,7 +634,10 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
         here = np.s_[:, start : start + S]
         if args.num_mem_tokens or batch.scored[here].any():  # without a memory, history is of no use
             is_last = start + S >= L
-            yield Segment(start, text, targets[here], batch.scored[here], is_last, start in cuts, start >= graph_from)
+            is_cut = start in cuts
+            needs_graph = start >= graph_from
+            has_fact = None if batch.facts is None else batch.facts[:, start : start + args.overlap + S].any(1)
+            yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, has_fact)
 
 
 def judge(logits: Tensor, targets: Tensor, rows: Tensor, B: int) -> tuple[Tensor, Tensor]:
@@ -721,6 +751,13 @@ class Record(NamedTuple):
     golds: list[str]  # all of its right answers
     file: str  # its file's name, where a split has several
 
+    def asked_after(self, pieces: list[np.ndarray]) -> Text:
+        """Those of the `pieces` that are views of the story are its facts."""
+        ends = itertools.accumulate(map(len, pieces))
+        places = [range(end - len(piece), end) for piece, end in zip(pieces, ends, strict=True)]
+        facts = [place for piece, place in zip(pieces, places, strict=True) if np.shares_memory(piece, self.story)]
+        return Text([*pieces, self.question, self.answer], len(self.answer), facts=facts)
+
 
 class Questions:
     """Questions about stories, which a book may lengthen to n segments."""
@@ -741,7 +778,7 @@ class Questions:
             rng = np.random.default_rng(seed)
             scatter = functools.partial(with_decoys, sources=[story, question], rate=decoys, rng=rng)
             pieces = self.book.hide(story, room, rng, scatter if decoys else np.asarray)
-        return Text([self.start, *pieces, question, answer], len(answer))
+        return self.records[i].asked_after([self.start, *pieces])
 
     def picks(self, start: int, count: int, fraction: float) -> np.ndarray:
         """From place `start` of the seeded order, among the shortest `fraction` of records."""
@@ -774,12 +811,8 @@ class Questions:
         """Training texts whose sentences share no segment. The longest stories would cost too much."""
         assert self.book
         rng = np.random.default_rng([self.args.seed, start, 5])
-        texts = []
-        for i in self.picks(start, count, 0.8):
-            story, question, answer, *_ = self.records[i]
-            pieces = self.book.space_out(self.start, story, S, rng)
-            texts.append(Text([*pieces, question, answer], len(answer)))
-        return texts
+        records = [self.records[i] for i in self.picks(start, count, 0.8)]
+        return [record.asked_after(self.book.space_out(self.start, record.story, S, rng)) for record in records]
 
     def cover(self, n: int) -> list[Text]:
         return [self.text(i, n * segment_length(self.args), [i, 3]) for i in range(len(self.records))]
@@ -1665,7 +1698,7 @@ def build_parser() -> options.Parser:
     flag("--hurry", type=WHOLE, default=0, help="steps leapt at each update while 97%% of answers are right")
     flag("--focus", **SWITCH, help="an update trains on one file of questions, most often on the least learned")
     flag("--decoys", type=SHARE, default=0.0, help="share of training's filler that starts a scrap of the story")
-    flag("--spaced", **SWITCH, help="half of the updates on long stories give each sentence a short segment")
+    flag("--spaced", **SWITCH, help="long stories also come a sentence a segment, and only filler gets noise")
     flag("--vary_n_segments", **SWITCH, help="each update draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="score every segment of a window, not only the last")
     flag("--sliding_window", **SWITCH, help="baseline: no memory, one pass, each token sees --input_size tokens")

@@ -105,12 +105,7 @@ def writes(run: Path) -> None:
     _, panels = plt.subplots(len(picks), figsize=(8, 2.6), sharex=True, layout="constrained")
     for i, axes in zip(picks, panels, strict=True):
         text = questions.text(i, 128_000, [i, 3])
-        starts = np.cumsum([0, *map(len, text.pieces)])
-        facts = [
-            at
-            for at, part in zip(starts, text.pieces, strict=False)
-            if np.shares_memory(part, questions.records[i].story)
-        ]
+        facts = [fact.start for fact in text.facts]
         reader = rmt_lm.Reader(model)
         changes = []
         for segment in torch.tensor(text.tokens(0, text.length)).split(S):

@@ -91,18 +91,42 @@ def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
     assert {rmt_lm.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
 
 
-def test_short_segments_have_no_noise_and_no_cost_of_writing(lab, tmp_path, monkeypatch):
+def test_only_filler_is_pushed_and_pays_for_writing_where_stories_are_long(lab, tmp_path, monkeypatch):
+    calls = []
+    segment = rmt_lm.RMT.segment
+
+    def spy(model, state, text, targets, scored, write, noise=0):
+        if rmt_lm.is_noisy(noise):
+            calls.append((text, noise))
+        return segment(model, state, text, targets, scored, write, noise)
+
+    monkeypatch.setattr(rmt_lm.RMT, "segment", spy)
+    flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 10 --memory_noise 1 --overlap 2 --input_size 24"]
+    run = lab.run("rmt_lm", tmp_path / "long", *flags, "--recompute True")  # which hands `segment` tokens
+    tokenizer = rmt_lm.load(run)[1]
+    story = [token for word in NAMES + PLACES for token in tokenizer.encode(f" {word}.", add_special_tokens=False)]
     seen = set()
-    forward = rmt_lm.RMT.forward
+    for text, noise in calls:
+        for tokens, push in zip(text.tolist(), noise.flatten().tolist(), strict=True):
+            if "?" not in tokenizer.decode(tokens) and "." in tokenizer.decode(tokens):
+                seen.add(("fact", push > 0))
+            elif not set(tokens) & set(story):
+                seen.add(("filler", push > 0))
+    assert seen == {("fact", False), ("filler", True)}
 
-    def spy(model, batch, *rest, noise=0.0, **more):
-        if model.training:
-            seen.add((batch.segment_length == 96, noise > 0))
-        return forward(model, batch, *rest, noise=noise, **more)
+    calls.clear()
+    lab.run("rmt_lm", tmp_path / "short", *flags, "--max_n_segments 9")
+    assert {type(noise) for _, noise in calls} == {float}
 
-    monkeypatch.setattr(rmt_lm.RMT, "forward", spy)
-    lab.run("rmt_lm", tmp_path / "run", *sum(write_task(tmp_path), []), SPACED, "--steps 16 --memory_noise 1")
-    assert {(True, True), (False, False)} <= seen and (False, True) not in seen
+
+def test_a_spared_text_writes_as_without_noise_and_for_nothing():
+    torch.manual_seed(0)
+    association = tiny.shake(rmt_lm.Association(8, rmt_lm.Args(key_width=2, exact_writes=True)))
+    state, m = torch.rand(2, 12, 9), torch.randn(2, 3, 8)
+    noise = torch.tensor([0.0, 5.0]).view(2, 1, 1)
+    pushed, plain = association.write(state, m, noise), association.write(state, m)
+    assert torch.equal(pushed[0], plain[0]) and not torch.allclose(pushed[1], plain[1])
+    torch.testing.assert_close(association.cost_of_writing(m, noise), association.cost_of_writing(m[1:], 5.0))
 
 
 def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):

@@ -58,10 +58,6 @@ class Batch(NamedTuple):
 Noise = float | Tensor  # one for all texts, or (B, 1, 1)
 
 
-def is_noisy(noise: Noise) -> bool:
-    return isinstance(noise, Tensor) or noise > 0
-
-
 class RMT(nn.Module):
     """A causal LM reads a text segment by segment, and each segment leaves a memory for the next.
 
@@ -115,7 +111,7 @@ class RMT(nn.Module):
             return m0[:, :0], m0  # this memory is read inside the layers
         return state, state
 
-    def next_state(self, state: Tensor, written: Tensor, layer_outputs: list[Tensor], noise: Noise) -> Tensor:
+    def next_state(self, state: Tensor, written: Tensor, layer_outputs: list[Tensor], noises: list[Noise]) -> Tensor:
         """The one update of training, evaluation and generation. `written` is (B, M, d), the final hidden states."""
         if self.kind == "paper":
             return written.clone()  # a view would keep all of the hidden states alive
@@ -130,7 +126,7 @@ class RMT(nn.Module):
             return self.memory + self.gate * normalised
         matrices = []
         for i, association in enumerate(self.associations):
-            matrices.append(association.write(state[:, i], layer_outputs[i], noise))
+            matrices.append(association.write(state[:, i], layer_outputs[i], noises[i]))
         return torch.stack(matrices, dim=1)
 
     def segment(
@@ -140,7 +136,8 @@ class RMT(nn.Module):
         targets: Tensor,  # (B, S)
         scored: np.ndarray,  # (B, S)
         write: bool,  # false if nothing will read the next state
-        noise: Noise = 0,
+        noise: float = 0,
+        has_fact: np.ndarray | None = None,  # (B,), the texts that the noise spares
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the recurrence: the next state, the summed loss, and each text's count of wrong guesses."""
         if not text.is_floating_point():
@@ -161,10 +158,15 @@ class RMT(nn.Module):
 
         if write:
             by_layer = [h[:, end:] for h in layer_outputs]  # (B, M, d) each
-            state = self.next_state(state, hidden[:, end:], by_layer, noise)
-            if is_noisy(noise):
-                for association, m in zip(self.associations, by_layer, strict=True):
-                    loss = loss + association.cost_of_writing(m, noise)
+            noises: list[Noise] = [noise] * len(by_layer)
+            if noise and has_fact is not None:
+                # Not in the first layer: it can't tell a fact from filler, so it would stay open for both.
+                is_filler = common.to_device(~has_fact, x.device).view(-1, 1, 1)
+                noises[1:] = [noise * is_filler for _ in noises[1:]]
+            state = self.next_state(state, hidden[:, end:], by_layer, noises)
+            if noise:
+                for association, m, push in zip(self.associations, by_layer, noises, strict=True):
+                    loss = loss + association.cost_of_writing(m, push)
         return state, loss, wrong
 
     def forward(
@@ -191,12 +193,10 @@ class RMT(nn.Module):
             if segment.start and segment.start in batch.begins:  # these texts begin here
                 is_new = common.to_device(batch.begins == segment.start, state.device)
                 state = torch.where(is_new.view(-1, *[1] * (state.ndim - 1)), first, state)
-            push: Noise = noise
-            if noise and segment.has_fact is not None:  # only filler is pushed, and pays for writing
-                push = noise * common.to_device(~segment.has_fact, state.device).view(-1, 1, 1)
             with torch.set_grad_enabled(torch.is_grad_enabled() and segment.needs_graph):
                 write = carry or not segment.is_last
-                state, part, misses = step(state, segment.text, segment.targets, segment.scored, write, push)
+                inputs = segment.text, segment.targets, segment.scored
+                state, part, misses = step(state, *inputs, write, noise, segment.has_fact)
             loss = loss + part
             wrong = wrong + misses
         return state, loss, wrong
@@ -283,7 +283,7 @@ class Association(nn.Module):
             m = m.float()
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
-            if is_noisy(noise):
+            if isinstance(noise, Tensor) or noise:
                 # A random push teaches the model to write firmly or not at all.
                 # It goes both ways, or the model would come to count on it, and write too faintly without.
                 push = torch.rand_like(strength[:, :1]) + self.PUSH - 1  # (B, 1, 1)

@@ -91,32 +91,32 @@ def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
     assert {rmt_lm.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
 
 
-def test_only_filler_is_pushed_and_pays_for_writing_where_stories_are_long(lab, tmp_path, monkeypatch):
-    calls = []
-    segment = rmt_lm.RMT.segment
+def test_facts_are_spared_the_noise_only_where_stories_are_long(lab, tmp_path):
+    flags = [*sum(write_task(tmp_path), []), SPACED, "--overlap 2 --input_size 24"]
+    for more, expected in ("", True), ("--max_n_segments 9", False), ("--spaced False", False):
+        model, _, data = load(lab, tmp_path, *flags, more)
+        assert rmt_lm.Tasks(data["train"], model.args).spare_facts == expected
 
-    def spy(model, state, text, targets, scored, write, noise=0):
-        if rmt_lm.is_noisy(noise):
-            calls.append((text, noise))
-        return segment(model, state, text, targets, scored, write, noise)
 
-    monkeypatch.setattr(rmt_lm.RMT, "segment", spy)
-    flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 10 --memory_noise 1 --overlap 2 --input_size 24"]
-    run = lab.run("rmt_lm", tmp_path / "long", *flags, "--recompute True")  # which hands `segment` tokens
-    tokenizer = rmt_lm.load(run)[1]
-    story = [token for word in NAMES + PLACES for token in tokenizer.encode(f" {word}.", add_special_tokens=False)]
+def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch):
+    flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 100 --overlap 2 --input_size 24 --max_n_segments 9"]
+    model, tokenizer, data = load(lab, tmp_path, *flags, "--recompute False")
+    pushes = []
+    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
+    batch = rmt_lm.fetch(model, data["train"], 100, spare_facts=True)[0]
+    model(batch, noise=3.0)
+    first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
+    assert set(first) == {3.0}
+
     seen = set()
-    for text, noise in calls:
-        for tokens, push in zip(text.tolist(), noise.flatten().tolist(), strict=True):
-            if "?" not in tokenizer.decode(tokens) and "." in tokenizer.decode(tokens):
-                seen.add(("fact", push > 0))
-            elif not set(tokens) & set(story):
-                seen.add(("filler", push > 0))
-    assert seen == {("fact", False), ("filler", True)}
-
-    calls.clear()
-    lab.run("rmt_lm", tmp_path / "short", *flags, "--max_n_segments 9")
-    assert {type(noise) for _, noise in calls} == {float}
+    for i, noise in enumerate(second):
+        for tokens, push in zip(batch.tokens[:, 20 * i : 20 * i + 22], noise.flatten().tolist(), strict=True):
+            text = tokenizer.decode(tokens)
+            if re.search(r"sun\.|map\.|tree\.", text):
+                seen.add(("fact", push))
+            elif set(text) <= set("rain! "):
+                seen.add(("filler", push))
+    assert seen == {("fact", 0.0), ("filler", 3.0)}
 
 
 def test_a_spared_text_writes_as_without_noise_and_for_nothing():

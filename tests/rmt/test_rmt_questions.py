@@ -93,7 +93,7 @@ def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
 
 def test_facts_are_spared_the_noise_only_where_stories_are_long(lab, tmp_path):
     flags = [*sum(write_task(tmp_path), []), SPACED, "--overlap 2 --input_size 24"]
-    for more, expected in ("", True), ("--max_n_segments 9", False), ("--spaced False", False):
+    for more, expected in ("--spaced", True), ("--max_n_segments 9", False), ("--spaced False", False):
         model, _, data = load(lab, tmp_path, *flags, more)
         assert rmt_lm.Tasks(data["train"], model.args).spare_facts == expected
 

@@ -590,6 +590,7 @@ def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.
 
 
 def sparing_facts(batch: Batch, texts: Sequence[Text], overlap: int) -> Batch:
+    """Marks the stories' sentences, so that `RMT.segment` keeps the noise off their segments."""
     facts = np.zeros((len(texts), overlap + batch.scored.shape[1]), bool)
     for row, text, begin in zip(facts, texts, batch.begins, strict=True):
         for fact in text.facts:

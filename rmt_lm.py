@@ -637,7 +637,7 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
             is_last = start + S >= L
             is_cut = start in cuts
             needs_graph = start >= graph_from
-            has_fact = None if batch.facts is None else batch.facts[:, start : start + args.overlap + S].any(1)
+            has_fact: Any = None if batch.facts is None else batch.facts[:, start : start + args.overlap + S].any(1)
             yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, has_fact)
 
 

@@ -137,7 +137,7 @@ class RMT(nn.Module):
         scored: np.ndarray,  # (B, S)
         write: bool,  # false if nothing will read the next state
         noise: float = 0,
-        has_fact: np.ndarray | None = None,  # (B,), the texts that the noise spares
+        is_pushed: Any = None,  # (layers, B), the writes of an associative memory that the noise falls on
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the recurrence: the next state, the summed loss, and each text's count of wrong guesses."""
         if not text.is_floating_point():
@@ -158,15 +158,15 @@ class RMT(nn.Module):
 
         if write:
             by_layer = [h[:, end:] for h in layer_outputs]  # (B, M, d) each
-            noises: list[Noise] = [noise] * len(by_layer)
-            if noise and has_fact is not None:
-                # Not in the first layer: it can't tell a fact from filler, so it would stay open for both.
-                is_filler = common.to_device(~has_fact, x.device).view(-1, 1, 1)
-                noises[1:] = [noise * is_filler for _ in noises[1:]]
+            noises: list[Noise] = [0.0] * len(by_layer)
+            masks = []
+            if noise and by_layer:
+                masks = list(common.to_device(is_pushed, x.device)[..., None, None])  # (B, 1, 1) each
+                noises = [noise * mask for mask in masks]
             state = self.next_state(state, hidden[:, end:], by_layer, noises)
-            if noise:
-                for association, m, push in zip(self.associations, by_layer, noises, strict=True):
-                    loss = loss + association.cost_of_writing(m, push)
+            for i, mask in enumerate(masks):
+                costs = self.associations[i].cost_of_writing(by_layer[i], noise)  # (B, M, 1)
+                loss = loss + (mask * costs).sum()
         return state, loss, wrong
 
     def forward(
@@ -196,7 +196,7 @@ class RMT(nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and segment.needs_graph):
                 write = carry or not segment.is_last
                 inputs = segment.text, segment.targets, segment.scored
-                state, part, misses = step(state, *inputs, write, noise, segment.has_fact)
+                state, part, misses = step(state, *inputs, write, noise, segment.is_pushed)
             loss = loss + part
             wrong = wrong + misses
         return state, loss, wrong
@@ -309,11 +309,10 @@ class Association(nn.Module):
             both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
             return state + keys.mT @ both
 
-    def cost_of_writing(self, m: Tensor, noise: Noise) -> Tensor:
+    def cost_of_writing(self, m: Tensor, noise: float) -> Tensor:
         """Without it, irrelevant text is written too, under a key that is never read but leaks into the others."""
         strength = self.strength(m).float() + self.PUSH * noise  # even faint writes add up over thousands of segments
-        costs = F.softplus(strength) * (noise > 0)
-        return self.WRITE_COST * costs.sum()
+        return self.WRITE_COST * F.softplus(strength)
 
 
 def add_noise(state: Tensor, noise: float) -> Tensor:
@@ -508,8 +507,8 @@ def fetch(model: RMT, data: Data, step: int, ahead: int = 0, spare_facts: bool =
     rng = np.random.default_rng([args.seed, step])
     shrink = 1  # segments are so many times shorter than the model's
     may_space = args.spaced and args.num_mem_tokens and done > 0.6 * warmup
-    is_turn = step // 4 % 2  # in fours, as `Questions.picks` deals
-    if isinstance(data, Questions) and may_space and is_turn and data.are_crowded:
+    is_spaced_turn = step // 4 % 2  # four in a row, so that each of the lengths that `Questions.picks` deals comes up
+    if isinstance(data, Questions) and may_space and is_spaced_turn and data.are_crowded:
         # A long book has each fact in a segment of its own. Short segments give these stories that at a low cost.
         shrink = int(rng.choice([4, 6, 8]))
         texts = data.spaced(max(model.segment_length // shrink, 1), start, count)
@@ -590,7 +589,7 @@ def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.
 
 
 def sparing_facts(batch: Batch, texts: Sequence[Text], overlap: int) -> Batch:
-    """Marks the stories' sentences, so that `RMT.segment` keeps the noise off their segments."""
+    """Marks the stories' sentences, so that `pushed_writes` keeps the noise off their segments."""
     facts = np.zeros((len(texts), overlap + batch.scored.shape[1]), bool)
     for row, text, begin in zip(facts, texts, batch.begins, strict=True):
         for fact in text.facts:
@@ -606,7 +605,7 @@ class Segment(NamedTuple):
     is_last: bool
     is_cut: bool  # no gradient goes further back
     needs_graph: bool  # some loss's gradient comes this far
-    has_fact: np.ndarray | None  # (B,)
+    is_pushed: np.ndarray  # (layers, B)
 
 
 def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
@@ -637,8 +636,19 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
             is_last = start + S >= L
             is_cut = start in cuts
             needs_graph = start >= graph_from
-            has_fact: Any = None if batch.facts is None else batch.facts[:, start : start + args.overlap + S].any(1)
-            yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, has_fact)
+            is_pushed = pushed_writes(model, batch, start, S)
+            yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, is_pushed)
+
+
+def pushed_writes(model: RMT, batch: Batch, start: int, S: int) -> np.ndarray:
+    """(layers, B), true where a segment's write gets --memory_noise, and pays `Association.cost_of_writing`."""
+    has_begun = batch.begins <= start  # else this is padding
+    is_pushed = np.tile(has_begun, (len(model.layers), 1))
+    if batch.facts is not None:
+        has_fact = batch.facts[:, start : start + model.args.overlap + S].any(1)
+        # The first layer is not spared: it can't tell a fact from filler, so it would stay open for both.
+        is_pushed[1:] &= ~has_fact
+    return is_pushed
 
 
 def judge(logits: Tensor, targets: Tensor, rows: Tensor, B: int) -> tuple[Tensor, Tensor]:
@@ -685,16 +695,36 @@ def ring(tokens: np.ndarray, low: int, high: int) -> list[np.ndarray]:
     return [tokens[max(low - lap, 0) : high - lap] for lap in range(low // size * size, high, size)]
 
 
+@functools.lru_cache(2**16)
+def ends_sentence(tokenizer: Any, before: tuple[int, ...], after: int) -> bool:
+    """Whether the stop at the end of `before` does. Those of "3.5", "a.org", "J. Smith" and "Dr. Smith" don't."""
+    text = tokenizer.decode(list(before))
+    goes_on = tokenizer.decode([*before, after])[len(text) :]
+    is_abbreviation = re.search(r"\b([A-Z]|Mr|Mrs|Ms|Dr|Prof|St|vs|e\.g|i\.e)\.$", text)
+    has_gap = re.search(r"[\s。]", text[-1:] + goes_on[:1])  # some stop tokens bring their line end with them
+    return bool(has_gap and not is_abbreviation)
+
+
 class Book:
-    """Filler. `ends_sentence` is true for the tokens of the vocabulary that do."""
+    """Filler. `is_stop` is true for the tokens of the vocabulary that may end a sentence."""
 
-    def __init__(self, tokens: np.ndarray, ends_sentence: np.ndarray) -> None:
+    def __init__(self, tokens: np.ndarray, is_stop: np.ndarray, tokenizer: Any) -> None:
         self.tokens = tokens
-        self.ends_sentence = ends_sentence
-        self.starts = self.sentence_starts(tokens)
+        self.is_stop = is_stop
+        self.tokenizer = tokenizer
+        self.starts = np.append(0, self.after_stops(tokens))
 
-    def sentence_starts(self, tokens: np.ndarray) -> np.ndarray:
-        return np.append(0, 1 + np.flatnonzero(self.ends_sentence[tokens[:-1]]))
+    def after_stops(self, tokens: np.ndarray) -> np.ndarray:
+        return 1 + np.flatnonzero(self.is_stop[tokens[:-1]])
+
+    def sentences(self, story: np.ndarray) -> list[np.ndarray]:
+        """A wrong cut does the book no harm, but would tear a fact apart."""
+        cuts = []
+        for cut in self.after_stops(story):
+            *before, after = story[max(cut - 6, 0) : cut + 1].tolist()
+            if ends_sentence(self.tokenizer, tuple(before), after):
+                cuts.append(cut)
+        return np.split(story, cuts)
 
     def hide(
         self, story: np.ndarray, length: int, rng: np.random.Generator, alter: Callable = np.asarray
@@ -704,7 +734,7 @@ class Book:
         `alter` is applied to each stretch of the book.
         The comments follow a book of 10 tokens whose sentences start at 0, 4 and 7, a length of 9, and two sentences.
         """
-        sentences = np.split(story, self.sentence_starts(story)[1:])
+        sentences = self.sentences(story)
         size = len(self.tokens)
         count = len(self.starts)
         first = int(rng.integers(count))  # say 2
@@ -722,7 +752,7 @@ class Book:
     def space_out(self, start: np.ndarray, story: np.ndarray, S: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Scraps of the book on both sides of each sentence make it up to a whole number of segments of S tokens."""
         pieces = [start]
-        for sentence in np.split(story, self.sentence_starts(story)[1:]):
+        for sentence in self.sentences(story):
             room = -sum(map(len, [*pieces, sentence])) % S
             low = int(rng.integers(len(self.tokens)))
             middle = low + int(rng.integers(room + 1))
@@ -805,11 +835,11 @@ class Questions:
         """Most stories have more sentences than a training text has segments."""
         if not self.book:
             return False
-        sentences = [len(self.book.sentence_starts(record.story)) for record in self.records]
+        sentences = [len(self.book.sentences(record.story)) for record in self.records]
         return bool(np.median(sentences) > max(self.args.curriculum))
 
     def spaced(self, S: int, start: int, count: int) -> list[Text]:
-        """Training texts whose sentences share no segment. The longest stories would cost too much."""
+        """Training texts with a new segment for each sentence. The longest fifth of stories would cost too much."""
         assert self.book
         rng = np.random.default_rng([self.args.seed, start, 5])
         records = [self.records[i] for i in self.picks(start, count, 0.8)]
@@ -1008,6 +1038,13 @@ def tokenise_corpus(sources: dict, tokenizer: Any, args: Args, about: dict) -> I
         yield from ((split, tokens) for tokens in encode(tokenizer, passages))
 
 
+def short_names(files: Files) -> list[str]:
+    """Without their endings, unless those are all that tells two apart."""
+    paths = [os.path.relpath(file, os.path.commonpath(files)) for file in files]
+    stems = [re.sub(r"(\.[a-z]\w*)+$", "", path.replace("/", "_")) for path in paths]
+    return stems if len(set(stems)) == len(stems) else paths
+
+
 def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
     """Three rows for each record. `about` gets, by split, its right answers and its file, and where training's go."""
     if tokenizer.eos_token_id is None:
@@ -1016,9 +1053,7 @@ def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -
     for split, source in sources.items():
         parts = {"": source}
         if isinstance(source, Files) and len(source) > 1 and not re.search(readers.SHARD, source[0].name):
-            names = (os.path.relpath(file, os.path.commonpath(source)).replace("/", "_") for file in source)
-            stems = [re.sub(r"(\.[a-z]\w*)+$", "", name) for name in names]
-            parts = {stem: Files([file]) for stem, file in zip(stems, source, strict=True)}
+            parts = {name: Files([file]) for name, file in zip(short_names(source), source, strict=True)}
         for name, part in parts.items():
             for row in readers.naming_columns(part, read_records(part, args.text_field)):
                 texts = read_question(row)
@@ -1048,8 +1083,8 @@ def load_books(args: Args, tokenizer: Any, notes: run_folder.Notes) -> dict[str,
         raise UserError(f"--filler {args.filler} has too little text")
     say("filler: " + ", ".join(f"{len(tokens):,} tokens for {split}" for split, tokens in parts.items()))
     words = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    ends_sentence = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
-    return {split: Book(tokens, ends_sentence) for split, tokens in parts.items()}
+    is_stop = np.array([bool(re.search(r"[.!?。]\W*$", word)) for word in words])
+    return {split: Book(tokens, is_stop, tokenizer) for split, tokens in parts.items()}
 
 
 def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes: run_folder.Notes) -> dict[str, Data]:
@@ -1554,10 +1589,10 @@ def generate_file(model: RMT, tokenizer: Any, args: Args) -> dict[str, float]:
         tasks = [([row.text(args.text_field)], args.question) for row in read_records(source, args.text_field)]
     if common.rank() > 0:
         return {}
-    for parts, questions in tasks:
+    for number, (parts, questions) in enumerate(tasks, 1):
         tokens = tokens_on_disk(tokenizer, parts, is_story=bool(questions))
         if not len(tokens) or not all(question.strip() for question in questions or []):
-            raise UserError(f"a text or a question of --generate {args.generate} is empty")
+            raise UserError(f"text {number} of --generate {args.generate}, or its question, is empty")
         if questions:
             reader = read_text(model, tokens)
             prompts = [encode_part(tokenizer, question) for question in questions]
@@ -1757,6 +1792,9 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
     if args.exact_writes and args.memory != "associative":
         raise UserError("--exact_writes is a rule of --memory associative: pass that, or --exact_writes False")
+    for name in ("decoys", "spaced"):
+        if name in typed and vars(args)[name] and not args.filler:
+            raise UserError(f"--{name} works on the filler: name a book with --filler, or leave it out")
     if args.question and not args.generate:
         raise UserError("--question needs the text that it is about: name the file with --generate")
     if segment_length(args) < 1:

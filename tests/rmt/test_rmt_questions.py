@@ -102,11 +102,11 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
     flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 100 --overlap 2 --input_size 24 --max_n_segments 9"]
     model, tokenizer, data = load(lab, tmp_path, *flags, "--recompute False")
     pushes = []
-    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
+    monkeypatch.setattr(rmt_lm.Association, "write", lambda _, state, m, noise: pushes.append(noise) or state)
     batch = rmt_lm.fetch(model, data["train"], 100, spare_facts=True)[0]
     model(batch, noise=3.0)
     first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
-    assert set(first) == {3.0}
+    assert set(torch.cat(first).flatten().tolist()) == {3.0}
 
     seen = set()
     for i, noise in enumerate(second):
@@ -119,14 +119,77 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
     assert seen == {("fact", 0.0), ("filler", 3.0)}
 
 
-def test_a_spared_text_writes_as_without_noise_and_for_nothing():
+def test_a_spared_text_writes_as_without_noise():
     torch.manual_seed(0)
     association = tiny.shake(rmt_lm.Association(8, rmt_lm.Args(key_width=2, exact_writes=True)))
     state, m = torch.rand(2, 12, 9), torch.randn(2, 3, 8)
     noise = torch.tensor([0.0, 5.0]).view(2, 1, 1)
     pushed, plain = association.write(state, m, noise), association.write(state, m)
     assert torch.equal(pushed[0], plain[0]) and not torch.allclose(pushed[1], plain[1])
-    torch.testing.assert_close(association.cost_of_writing(m, noise), association.cost_of_writing(m[1:], 5.0))
+
+
+@pytest.mark.parametrize("spare", [False, True])
+def test_a_text_pays_the_same_for_its_writes_alone_and_among_longer_ones(lab, tmp_path, monkeypatch, spare):
+    model, _, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--recompute False")
+    monkeypatch.setattr(torch, "rand_like", torch.ones_like)  # the same push in any batch
+
+    def cost(texts):
+        batch = rmt_lm.collate(model, texts, shrink=12)
+        batch = rmt_lm.sparing_facts(batch, texts, 0) if spare else batch
+        return model(batch, noise=9.0)[1].item()
+
+    texts = data["train"].spaced(8, 0, 8)
+    assert len({text.length // 8 for text in texts}) > 2
+    together = cost(texts)
+    assert together == pytest.approx(sum(cost([text]) for text in texts), rel=1e-5)
+
+    # At a cost of 1 a write, the loss counts the writes that pay.
+    monkeypatch.setattr(rmt_lm.Association, "write", lambda _, state, m, noise: state)
+    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: torch.zeros(len(m), 1, 1))
+    free = cost(texts)
+    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: torch.ones(len(m), 1, 1))
+    writes = sum((text.length - 1) // 8 for text in texts)  # the last segment doesn't
+    with_facts = sum(len({place // 8 for fact in text.facts for place in fact}) for text in texts)
+    expected = writes + (len(model.layers) - 1) * (writes - spare * with_facts)
+    assert cost(texts) - free == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        [" Dr. Smith paid 3.5 dollars.", " Ann paid 4.", " 20 men left."],
+        [" J. R. Smith lives in St. Ives, i.e. at a.org now!", "\nDoes Bob?", " Yes."],
+    ],
+)
+def test_filler_comes_only_between_a_storys_sentences(lab, tmp_path, sentences):
+    _, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []))
+    story = np.array(tokenizer.encode("".join(sentences), add_special_tokens=False))
+    pieces = data["train"].book.hide(story, 500, np.random.default_rng(0))
+    assert [tokenizer.decode(piece) for piece in pieces if np.shares_memory(piece, story)] == sentences
+
+
+@pytest.mark.parametrize("before, expected", [("red.\n", True), ("他来了。", True), ("red.", False)])
+def test_a_sentence_may_end_with_no_space_after_it(lab, tmp_path, before, expected):
+    tokenizer = load(lab, tmp_path, *write_task(tmp_path)[0])[1]
+    tokens, (after,) = (tokenizer.encode(text, add_special_tokens=False) for text in (before, "x"))
+    assert rmt_lm.ends_sentence(tokenizer, tuple(tokens), after) == expected
+
+
+@pytest.mark.parametrize("names", [("qa.easy.jsonl", "qa.hard.jsonl"), ("qa/1_a.jsonl", "qa_1/a.jsonl")])
+def test_files_with_like_names_are_all_kept(lab, tmp_path, names):
+    for split in ("train", "valid"):
+        for name, count in zip(names, (7, 3), strict=True):
+            rows = [dict(input=f"{split} {count} {i}.", question="red?", target="sun") for i in range(count)]
+            tiny.write_jsonl(tmp_path / "task" / split / name, rows)
+    data = load(lab, tmp_path, "--data", tmp_path / "task")[2]
+    for split in data.values():
+        assert {name: len(part.records) for name, part in split.by_file().items()} == {names[0]: 7, names[1]: 3}
+
+
+@pytest.mark.parametrize("flag", ["--spaced", "--decoys 0.1"])
+def test_a_flag_of_the_filler_is_refused_without_one(lab, tmp_path, flag):
+    with pytest.raises(rmt_lm.UserError, match="name a book with --filler"):
+        load(lab, tmp_path, *write_task(tmp_path)[0], flag)
 
 
 def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):

@@ -137,7 +137,7 @@ class RMT(nn.Module):
         scored: np.ndarray,  # (B, S)
         write: bool,  # false if nothing will read the next state
         noise: float = 0,
-        is_pushed: Any = None,  # (layers, B), the writes of an associative memory that the noise falls on
+        has_fact: np.ndarray | None = None,  # (B,), the texts that the noise spares
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One step of the recurrence: the next state, the summed loss, and each text's count of wrong guesses."""
         if not text.is_floating_point():
@@ -158,15 +158,15 @@ class RMT(nn.Module):
 
         if write:
             by_layer = [h[:, end:] for h in layer_outputs]  # (B, M, d) each
-            noises: list[Noise] = [0.0] * len(by_layer)
-            masks = []
-            if noise and by_layer:
-                masks = list(common.to_device(is_pushed, x.device)[..., None, None])  # (B, 1, 1) each
-                noises = [noise * mask for mask in masks]
+            noises: list[Noise] = [noise] * len(by_layer)
+            if noise and has_fact is not None:
+                # Not in the first layer: it can't tell a fact from filler, so it would stay open for both.
+                is_filler = common.to_device(~has_fact, x.device).view(-1, 1, 1)
+                noises[1:] = [noise * is_filler for _ in noises[1:]]
             state = self.next_state(state, hidden[:, end:], by_layer, noises)
-            for i, mask in enumerate(masks):
-                costs = self.associations[i].cost_of_writing(by_layer[i], noise)  # (B, M, 1)
-                loss = loss + (mask * costs).sum()
+            if noise:
+                for association, m, push in zip(self.associations, by_layer, noises, strict=True):
+                    loss = loss + association.cost_of_writing(m, push)
         return state, loss, wrong
 
     def forward(
@@ -196,7 +196,7 @@ class RMT(nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and segment.needs_graph):
                 write = carry or not segment.is_last
                 inputs = segment.text, segment.targets, segment.scored
-                state, part, misses = step(state, *inputs, write, noise, segment.is_pushed)
+                state, part, misses = step(state, *inputs, write, noise, segment.has_fact)
             loss = loss + part
             wrong = wrong + misses
         return state, loss, wrong
@@ -309,10 +309,11 @@ class Association(nn.Module):
             both = torch.cat([change, gamma], dim=-1)  # (B, M, d + 1)
             return state + keys.mT @ both
 
-    def cost_of_writing(self, m: Tensor, noise: float) -> Tensor:
+    def cost_of_writing(self, m: Tensor, noise: Noise) -> Tensor:
         """Without it, irrelevant text is written too, under a key that is never read but leaks into the others."""
         strength = self.strength(m).float() + self.PUSH * noise  # even faint writes add up over thousands of segments
-        return self.WRITE_COST * F.softplus(strength)
+        costs = F.softplus(strength) * (noise > 0)
+        return self.WRITE_COST * costs.sum()
 
 
 def add_noise(state: Tensor, noise: float) -> Tensor:
@@ -589,7 +590,7 @@ def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.
 
 
 def sparing_facts(batch: Batch, texts: Sequence[Text], overlap: int) -> Batch:
-    """Marks the stories' sentences, so that `pushed_writes` keeps the noise off their segments."""
+    """Marks the stories' sentences, so that `RMT.segment` keeps the noise off their segments."""
     facts = np.zeros((len(texts), overlap + batch.scored.shape[1]), bool)
     for row, text, begin in zip(facts, texts, batch.begins, strict=True):
         for fact in text.facts:
@@ -605,7 +606,7 @@ class Segment(NamedTuple):
     is_last: bool
     is_cut: bool  # no gradient goes further back
     needs_graph: bool  # some loss's gradient comes this far
-    is_pushed: np.ndarray  # (layers, B)
+    has_fact: np.ndarray | None  # (B,)
 
 
 def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
@@ -636,19 +637,8 @@ def segments(model: RMT, batch: Batch) -> Iterator[Segment]:
             is_last = start + S >= L
             is_cut = start in cuts
             needs_graph = start >= graph_from
-            is_pushed = pushed_writes(model, batch, start, S)
-            yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, is_pushed)
-
-
-def pushed_writes(model: RMT, batch: Batch, start: int, S: int) -> np.ndarray:
-    """(layers, B), true where a segment's write gets --memory_noise, and pays `Association.cost_of_writing`."""
-    has_begun = batch.begins <= start  # else this is padding
-    is_pushed = np.tile(has_begun, (len(model.layers), 1))
-    if batch.facts is not None:
-        has_fact = batch.facts[:, start : start + model.args.overlap + S].any(1)
-        # The first layer is not spared: it can't tell a fact from filler, so it would stay open for both.
-        is_pushed[1:] &= ~has_fact
-    return is_pushed
+            has_fact: Any = None if batch.facts is None else batch.facts[:, start : start + args.overlap + S].any(1)
+            yield Segment(start, text, targets[here], batch.scored[here], is_last, is_cut, needs_graph, has_fact)
 
 
 def judge(logits: Tensor, targets: Tensor, rows: Tensor, B: int) -> tuple[Tensor, Tensor]:

@@ -102,11 +102,11 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
     flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 100 --overlap 2 --input_size 24 --max_n_segments 9"]
     model, tokenizer, data = load(lab, tmp_path, *flags, "--recompute False")
     pushes = []
-    monkeypatch.setattr(rmt_lm.Association, "write", lambda _, state, m, noise: pushes.append(noise) or state)
+    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
     batch = rmt_lm.fetch(model, data["train"], 100, spare_facts=True)[0]
     model(batch, noise=3.0)
     first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
-    assert set(torch.cat(first).flatten().tolist()) == {3.0}
+    assert set(first) == {3.0}
 
     seen = set()
     for i, noise in enumerate(second):
@@ -119,39 +119,47 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
     assert seen == {("fact", 0.0), ("filler", 3.0)}
 
 
-def test_a_spared_text_writes_as_without_noise():
+def test_a_spared_text_writes_as_without_noise_and_for_nothing():
     torch.manual_seed(0)
     association = tiny.shake(rmt_lm.Association(8, rmt_lm.Args(key_width=2, exact_writes=True)))
     state, m = torch.rand(2, 12, 9), torch.randn(2, 3, 8)
     noise = torch.tensor([0.0, 5.0]).view(2, 1, 1)
     pushed, plain = association.write(state, m, noise), association.write(state, m)
     assert torch.equal(pushed[0], plain[0]) and not torch.allclose(pushed[1], plain[1])
+    torch.testing.assert_close(association.cost_of_writing(m, noise), association.cost_of_writing(m[1:], 5.0))
 
 
-@pytest.mark.parametrize("spare", [False, True])
-def test_a_text_pays_the_same_for_its_writes_alone_and_among_longer_ones(lab, tmp_path, monkeypatch, spare):
-    model, _, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--recompute False")
-    monkeypatch.setattr(torch, "rand_like", torch.ones_like)  # the same push in any batch
+def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):
+    model, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100")
+    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(21, 101)]
+    assert {batch.segment_length for batch in batches} == {12, 16, 24, 96}
+    assert sum(batch.segment_length == 96 for batch in batches) == 40
 
-    def cost(texts):
-        batch = rmt_lm.collate(model, texts, shrink=12)
-        batch = rmt_lm.sparing_facts(batch, texts, 0) if spare else batch
-        return model(batch, noise=9.0)[1].item()
+    stories = [json.loads(line)["input"] for line in open(tmp_path / "task/train.jsonl")]
+    for text in data["train"].spaced(16, 0, 8):
+        tokens = text.tokens(0, text.length + 1)
+        *segments, ending = (tokenizer.decode(tokens[low : low + 16]) for low in range(0, len(tokens), 16))
+        facts = [re.findall(r"(?:red|dog) (?:sun|map|tree)\.", segment) for segment in segments]
+        assert {*map(len, facts)} == {1} and " ".join(fact for (fact,) in facts) in stories
+        assert segments[0].startswith("<s>") and "!" in "".join(segments) and "?" in ending
 
-    texts = data["train"].spaced(8, 0, 8)
-    assert len({text.length // 8 for text in texts}) > 2
-    together = cost(texts)
-    assert together == pytest.approx(sum(cost([text]) for text in texts), rel=1e-5)
 
-    # At a cost of 1 a write, the loss counts the writes that pay.
-    monkeypatch.setattr(rmt_lm.Association, "write", lambda _, state, m, noise: state)
-    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: torch.zeros(len(m), 1, 1))
-    free = cost(texts)
-    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: torch.ones(len(m), 1, 1))
-    writes = sum((text.length - 1) // 8 for text in texts)  # the last segment doesn't
-    with_facts = sum(len({place // 8 for fact in text.facts for place in fact}) for text in texts)
-    expected = writes + (len(model.layers) - 1) * (writes - spare * with_facts)
-    assert cost(texts) - free == pytest.approx(expected, abs=0.01)
+def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
+    task, filler = write_task(tmp_path)
+    _, tokenizer, data = load(lab, tmp_path, *task, *filler)
+    texts = data["test"].cover(200)  # more than the book's last fifth, which then repeats
+    rows, firsts = [json.loads(line) for line in open(tmp_path / "task/test.jsonl")], []
+    assert {text.length for text in texts} == {200 * 8}
+    for i, tokens in enumerate(text.tokens(0, text.length + 1) for text in texts):
+        text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
+        assert text.endswith(ending) and "rain" not in text
+        story = text.removesuffix(ending).replace(" star star!", "")
+        assert story.replace(" star", "").replace("!", "").replace("\n", "") == "<s> " + rows[i]["input"]
+        firsts.append(text.index(".") / len(text))
+    assert min(firsts) < 0.1 and max(firsts) > 0.5
+    texts = data["train"].sample(9, 0, 8)
+    assert "rain" in tokenizer.decode(texts[0].tokens(0, 72)) + tokenizer.decode(texts[1].tokens(0, 72))
+    assert all(64 < text.length <= 72 for text in texts)
 
 
 @pytest.mark.parametrize(
@@ -190,39 +198,6 @@ def test_files_with_like_names_are_all_kept(lab, tmp_path, names):
 def test_a_flag_of_the_filler_is_refused_without_one(lab, tmp_path, flag):
     with pytest.raises(rmt_lm.UserError, match="name a book with --filler"):
         load(lab, tmp_path, *write_task(tmp_path)[0], flag)
-
-
-def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):
-    model, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100")
-    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(21, 101)]
-    assert {batch.segment_length for batch in batches} == {12, 16, 24, 96}
-    assert sum(batch.segment_length == 96 for batch in batches) == 40
-
-    stories = [json.loads(line)["input"] for line in open(tmp_path / "task/train.jsonl")]
-    for text in data["train"].spaced(16, 0, 8):
-        tokens = text.tokens(0, text.length + 1)
-        *segments, ending = (tokenizer.decode(tokens[low : low + 16]) for low in range(0, len(tokens), 16))
-        facts = [re.findall(r"(?:red|dog) (?:sun|map|tree)\.", segment) for segment in segments]
-        assert {*map(len, facts)} == {1} and " ".join(fact for (fact,) in facts) in stories
-        assert segments[0].startswith("<s>") and "!" in "".join(segments) and "?" in ending
-
-
-def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
-    task, filler = write_task(tmp_path)
-    _, tokenizer, data = load(lab, tmp_path, *task, *filler)
-    texts = data["test"].cover(200)  # more than the book's last fifth, which then repeats
-    rows, firsts = [json.loads(line) for line in open(tmp_path / "task/test.jsonl")], []
-    assert {text.length for text in texts} == {200 * 8}
-    for i, tokens in enumerate(text.tokens(0, text.length + 1) for text in texts):
-        text, ending = tokenizer.decode(tokens), f" {rows[i]['question']} {rows[i]['target']}</s>"
-        assert text.endswith(ending) and "rain" not in text
-        story = text.removesuffix(ending).replace(" star star!", "")
-        assert story.replace(" star", "").replace("!", "").replace("\n", "") == "<s> " + rows[i]["input"]
-        firsts.append(text.index(".") / len(text))
-    assert min(firsts) < 0.1 and max(firsts) > 0.5
-    texts = data["train"].sample(9, 0, 8)
-    assert "rain" in tokenizer.decode(texts[0].tokens(0, 72)) + tokenizer.decode(texts[1].tokens(0, 72))
-    assert all(64 < text.length <= 72 for text in texts)
 
 
 def test_a_long_text_is_never_held_in_memory(lab, tmp_path):

@@ -36,7 +36,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 Args = argparse.Namespace
 Saved = dict[str, Any]  # a checkpoint or an export, in memory
-VERSION = "0.4.0"  # raise it with each release of the source: it tells an upgrade from a user's edit
+VERSION = "0.5.0"  # raise it with each release of the source: it tells an upgrade from a user's edit
 FORMAT = 1  # of checkpoints and exports
 DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)
 
@@ -489,22 +489,27 @@ def read_checkpoint(source: str | Path, script: str | None = None) -> Saved:
         if saved["format"] > FORMAT:
             raise UserError(f"{path} has format {saved['format']}, and this code reads up to {FORMAT}: update the code")
         saved = upgrade(saved, path)
-    if script and saved["script"] != script:
-        authors = f"{saved['script']}.py, not {script}.py"
-        raise UserError(f"{path} was written by {authors}: choose another --out, and start from it with --init_from")
+    if script:
+        check_script(saved, path, [script])
     return saved
+
+
+def check_script(saved: Saved, path: str | Path, scripts: list[str]) -> None:
+    if saved["script"] not in scripts:
+        authors = f"{saved['script']}.py, not {scripts[0]}.py"
+        raise UserError(f"{path} was written by {authors}: choose another --out, and start from it with --init_from")
 
 
 def read_export(path: Path) -> Saved:
     saved = json.loads(path.read_text(encoding="utf-8"))
-    load = safetensors.torch.load_file
     if path.name != EXPORT_FLAGS:
-        lora, experts = (load(path.with_name(f"{name}.safetensors")) for name in ("adapter_model", "experts"))
-        return saved | dict(lora=lora, experts=experts)
+        return saved  # `upgrade` finds its tensors
     for name in PLACES:
         if str(saved["args"].get(name)).startswith("./"):
             saved["args"][name] = os.path.abspath(path.parent / saved["args"][name])
-    tensors = load(path.with_name(EXPORT_TENSORS)) if EXPORT_TENSORS in saved["files"] else {}
+    tensors = {}
+    if EXPORT_TENSORS in saved["files"]:
+        tensors = safetensors.torch.load_file(path.with_name(EXPORT_TENSORS))
     ours = saved.get("in_stock_files", {})  # our names for the tensors there that --model doesn't load
     for shard in path.parent.glob("model*.safetensors"):
         with safetensors.safe_open(shard, "pt") as file:
@@ -515,11 +520,12 @@ def read_export(path: Path) -> Saved:
 
 
 def upgrade(saved: Saved, path: Path) -> Saved:
-    """What any release saved, in today's form. Only this and the next two know that there were releases."""
+    """What any release saved, in today's form. Only this and the next three know that there were releases."""
     if saved.get("version") == VERSION:
         return saved
     if "version" not in saved:
-        saved = upgrade_from_0_1(saved)
+        saved = upgrade_from_0_1(saved, path)
+    drop_moved_flags(saved)
     saved["args"].pop("cache_dir", None)
     saved["notes"].pop("source", None)  # today's code differs from it, and that is no edit
     saved["examples_may_differ"] = True  # from those that today's rules make of the same files
@@ -528,6 +534,20 @@ def upgrade(saved: Saved, path: Path) -> Saved:
         with suppress(Exception):
             saved["data"] = torch.load(last, map_location="cpu", weights_only=True, mmap=True)["data"]
     return saved
+
+
+def drop_moved_flags(saved: Saved) -> None:
+    """Up to 0.4.0 every run had the flags and the loop state of today's examples. A run that used them keeps them."""
+    args = saved["args"]
+    unused: dict[str, Any] = dict(key_width=64, exact_writes=False, story_warmup=0, hurry=0, focus=False, decoys=0)
+    unused |= dict(spaced=False, filler=None, question=None, experts_from=None, requests=None)
+    if args.get("memory") == "associative" or any(args.get(name, off) != off for name, off in unused.items()):
+        return
+    for name in unused:
+        args.pop(name, None)
+    if "input_size" in args:  # by its flags, since a copy of a script may have any name
+        saved.get("also", {}).pop("accuracy", None)
+        saved.get("also", {}).pop("task", None)
 
 
 def upgrade_state(folder: Path) -> State:
@@ -543,15 +563,17 @@ def upgrade_state(folder: Path) -> State:
     return State()
 
 
-def upgrade_from_0_1(saved: Saved) -> Saved:
-    if "lora" in saved:  # moe_sft's own export/, which had a moe_config.json
-        lora = {name.replace(".language_model.", "."): tensor for name, tensor in saved.pop("lora").items()}
+def upgrade_from_0_1(saved: Saved, path: Path) -> Saved:
+    if path.name == "moe_config.json":  # moe_sft's own export/
+        lora = safetensors.torch.load_file(path.with_name("adapter_model.safetensors"))
+        experts = safetensors.torch.load_file(path.with_name("experts.safetensors"))
+        lora = {name.replace(".language_model.", "."): tensor for name, tensor in lora.items()}
         tensors = {"lm." + name.replace(".weight", ".default.weight"): tensor for name, tensor in lora.items()}
-        tensors |= {f"lm.base_model.model.experts.{name}": tensor for name, tensor in saved.pop("experts").items()}
+        tensors |= {f"lm.base_model.model.experts.{name}": tensor for name, tensor in experts.items()}
         saved = {"script": "moe_sft", "step": 0, "extra": {}, "model": tensors, **saved}
 
     meant: dict[str, Any] = dict(frozen_dtype="fp32")  # by a flag that was missing
-    if "input_size" in saved["args"]:  # by its flags, since a copy of a script may have any name
+    if "input_size" in saved["args"]:
         meant |= dict(memory="paper", memory_lr_scale=1.0)
     elif "max_tokens" in saved["args"]:
         meant |= dict(languages=[], truncate_from="end", recompute=False, source_list="turns", target_list="references")

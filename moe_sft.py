@@ -7,7 +7,6 @@ model. The base has LoRA on its projections, and a large one is kept in 4 bits. 
     torchrun moe_sft.py                                    # demo: SmolLM2-135M learns four small skills
     torchrun --nproc_per_node 8 moe_sft.py --model Qwen/Qwen2.5-7B-Instruct --data chats.jsonl --out out/qwen
     torchrun moe_sft.py --out out/qwen --generate questions.txt > answers.jsonl
-    torchrun moe_sft.py --experts_from maths-skill out/german --requests a.txt b.txt --data chats.jsonl --out out/all
 """
 
 from __future__ import annotations
@@ -43,7 +42,7 @@ import options
 import readers
 import run_folder
 import stock_models
-from common import Args, UserError, say, warn
+from common import Args, UserError, say
 from options import BOOL, COUNT, POSITIVE, REAL, SHARE, SWITCH, WHOLE
 from readers import Files, Row
 
@@ -74,7 +73,6 @@ class Experts(nn.Module):
         self.down = nn.Parameter(down)
         self.up = nn.Parameter(up)
         self.choices: list[tuple[Tensor, Tensor]] | None = None  # recorded for the balance loss, while `collecting`
-        self.sorts = False  # see `sort_on_cpu`
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         """`x` is the feed-forward block's input and `h` its output, both (N, d)."""
@@ -87,8 +85,7 @@ class Experts(nn.Module):
 
         dropped = self.dropout(self.reads(x, h))
         weights = (self.scale * gates).to(self.up.dtype)
-        mix = self.mix_sorted if self.sorts else self.mix
-        added = mix(dropped, weights, chosen)  # (N, d)
+        added = self.mix(dropped, weights, chosen)  # (N, d)
         return h + added.to(h.dtype)
 
     def reads(self, x: Tensor, h: Tensor) -> Tensor:
@@ -98,7 +95,7 @@ class Experts(nn.Module):
         return F.gelu(inner)
 
     def mix(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """All experts as one wide adapter, with a gate of zero on those that weren't chosen. Nothing is sorted."""
+        """All experts run as one wide adapter, with a gate of zero on those that weren't chosen."""
         E = len(self.up)
         down = self.down.flatten(0, 1)  # (E r, d)
         up = self.up.flatten(0, 1)  # (E r, d)
@@ -110,17 +107,7 @@ class Experts(nn.Module):
         gated = by_expert * all_gates[..., None]
         return gated.flatten(1) @ up  # (N, d)
 
-    def mix_sorted(self, h: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """The same sum in k / E of the work, on tokens sorted by expert."""
-        experts, order = chosen.flatten().sort(stable=True)  # (N k,)
-        ends = torch.searchsorted(experts, torch.arange(len(self.up)), right=True, out_int32=True)  # (E,)
-        tokens = order // self.k
-        inner = F.grouped_mm(h.index_select(0, tokens), self.down.mT, offs=ends)  # (N k, r)
-        gated = self.activation(inner) * gates.flatten().index_select(0, order)[:, None]
-        outer = F.grouped_mm(gated, self.up, offs=ends)  # (N k, d)
-        return torch.zeros_like(h).scatter_add_(0, tokens[:, None].expand_as(outer), outer)  # index_add_ keeps `outer`
-
-    # Two hooks join it to a stock layer. They stand here because exports get a copy of this class.
+    # Two hooks join it to a layer of the base model. They stand here because exports get a copy of this class.
 
     carried = threading.local()  # x, where it goes from one hook to another. A server has several threads
 
@@ -139,46 +126,22 @@ class Experts(nn.Module):
         return output.view_as(h)
 
 
-class SwiGLUExperts(Experts):
-    """--expert swiglu: small feed-forward blocks that read x, as a stock mixture of experts has them.
-
-    x is small, and SwiGLU multiplies two small numbers, so as it stands such an expert never learns. It therefore reads
-    x at unit size and writes at the size of h. Both sizes are measured once, and the export folds them into weights.
-    """
-
-    def __init__(self, d: int, args: Args) -> None:
-        super().__init__(d, args)
-        E, r, _ = self.up.shape
-        self.down = nn.Parameter(torch.empty(E, 2 * r, d).uniform_(-(d**-0.5), d**-0.5))  # gates, then values
-        self.x_size = nn.Buffer(torch.ones(()))
-        self.h_size = nn.Buffer(torch.ones(()))
-
-    def reads(self, x: Tensor, h: Tensor) -> Tensor:
-        return x / self.x_size
-
-    def activation(self, inner: Tensor) -> Tensor:
-        gate, value = inner.chunk(2, dim=-1)
-        return F.silu(gate) * value * self.h_size
-
-
 class Batch(NamedTuple):
     lengths: list[int]  # of the B examples, on the host
     tokens: Tensor  # (1, N)
     positions: Tensor  # (1, N), from 0 again in each example
     members: Tensor  # (B, N), 1 where a token belongs to an example
-    scored: Tensor  # the places whose next token is scored
+    scored: Tensor  # the places whose next token is in the loss: the answers
     targets: Tensor  # those next tokens
-    routes: Tensor  # (N,), for a join: the expert of the request that each token belongs to
-    weights: Tensor  # (N,), for a join: those of one request, or of one answer, add up to 1
 
 
 class Losses(NamedTuple):
-    """The loop minimises prediction + balance_coef x balance. Both are summed over the scored tokens."""
+    """The loop minimises prediction + balance_coef x balance. Both are summed over the answers' tokens."""
 
     prediction: Tensor
     balance: Tensor
     counts: Tensor  # (layers, E), of the routing choices
-    right: Tensor | None = None  # in evaluation, true for each scored token that was the likeliest
+    right: Tensor | None = None  # in evaluation, true for each target that was the likeliest token
 
 
 class MoE(nn.Module):
@@ -196,6 +159,7 @@ class MoE(nn.Module):
         self.runs_head_apart = False  # from the layers, so on a few tokens at a time
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
+        """`shares` is (layers, E): how the previous step's choices fell on the experts."""
         with collecting(self.experts) as choices:
             states = self.final_states(batch)
         prediction = self.prediction_loss(states, batch.targets)
@@ -233,7 +197,7 @@ class MoE(nn.Module):
         return states.float()
 
     def run(self, module: nn.Module, batch: Batch) -> Tensor:
-        """A stock module's output at the N tokens. Positions that start again tell it where each example begins."""
+        """A module's output at the N tokens. Positions that start again at 0 tell it where each example begins."""
         if self.packs:
             hint = dict(example_lengths=batch.lengths) if self.attends_apart else {}
             return module(input_ids=batch.tokens, position_ids=batch.positions, use_cache=False, **hint)[0][0]
@@ -250,7 +214,7 @@ def balance_loss(
     """E x the sum over experts of f x P, in each layer: 1 when the load is even, and E / k when it has collapsed.
 
     P is an expert's mean probability, and f its share of the choices. By default the loop passes `shares`, which is f
-    over the whole of the previous update. Then only the update must be even, and an example may keep to a few experts.
+    over the whole of the previous step. Then only the step must be even, and an example may keep to a few experts.
     Without it, f is each example's own.
     """
     E = logits.shape[2]
@@ -274,79 +238,62 @@ def balance_loss(
             by_layer = (excess * P).sum(2)
             balance = 1 + E * by_layer.mean(0)
 
-        # An example weighs as much as in the cross-entropy, however the update is divided.
+        # An example weighs as much as in the cross-entropy, however the step is divided.
         scored_members = members.index_select(1, batch.scored)
         weights = scored_members.sum(1)  # (B,)
         return balance @ weights, counts.sum(1)
 
 
+Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
+
+
+@contextmanager
+def collecting(layers: Any) -> Iterator[Choices]:
+    """Meanwhile each layer's `Experts` records its router's choices in the list that this yields."""
+    choices: Choices = [[] for _ in layers]
+    for experts, calls in zip(layers, choices, strict=True):
+        experts.choices = calls
+    try:
+        yield choices
+    finally:
+        for experts in layers:
+            experts.choices = None  # or a recomputed layer would keep its activations alive
+
+
+def stack_choices(choices: Choices) -> tuple[Tensor, Tensor]:
+    """The logits (layers, N, E) and the chosen experts (layers, N, k)."""
+    calls = [call for layer in choices for call in layer]
+    logits = torch.cat([logits for logits, _ in calls])
+    chosen = torch.cat([chosen for _, chosen in calls])
+    return logits.unflatten(0, (len(choices), -1)), chosen.unflatten(0, (len(choices), -1))
+
+
 # ---- Training
 
 
-@common.entry_point()
-def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
-    args = parse_args(argv)
-    device = common.setup(args)
-    run = run_folder.Run(args, build_parser(), argv)
-    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
-    args.dtype = common.choose_dtype(args, device)
-    template = build_template(args, run.extra)
-    config = build_config(args)
-    args.template = template_kind(args, template.tokenizer)  # where these were left out
-    args.bits = base_bits(args, config)
-    if not (args.generate or args.export):
-        data, about = load_data(args, template, config)
-        run.check_data(about)
-        args.max_length = length_limit(args, config)
-        if args.experts_from:
-            run.refuse_typed("patience", "is not for a join, which keeps its last weights")
-            run.extra["rows"] = gather_requests(args, run.extra.get("rows"), "requests" in run.typed)
-        elif is_skill(vars(args)) and options.trains(args):
-            run.extra["rows"] = keep_sample(about["sample"])  # for a later join
-    model = build_model(args, config, device, dequantise=bool(args.export))
-    stock_models.check_vocabulary(template.tokenizer, model.lm)
-    run.restore(model, template.tokenizer)
-    if args.generate:
-        return generate_file(model, template, args)
-    if args.export:
-        return export(model, template, run)
-    if args.experts_from:
-        if not run.saved:
-            copy_experts(model, template.tokenizer)
-        write_missing_answers(model, template, run.extra["rows"])
-        data |= join_data(template, run.extra["rows"], about, args)
-    if args.eval_only:
-        return run.report(final_results(model, template, data))
-
-    if not run.resuming:
-        start_model(model, template, data, is_fresh=not run.saved)
+def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
+    """`run` counts the steps, and keeps the log and the checkpoints."""
+    args = model.args
+    device = model.lm.device
     if args.steps < 0:
         args.steps = math.ceil(args.epochs * len(data["train"]) / common.global_batch(args))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = build_optimizer(weights, args)
-    shares = torch.full((len(model.experts), args.num_experts), 1 / max(args.num_experts, 1), device=device)
-    scaler = common.grad_scaler(args, device)
-    run.start(optimizer, scaler, shares=shares)
-    if OPTIMIZERS[args.optim]:
-        repage(optimizer)
-    if stock_models.should_recompute(model.lm, largest_pass(data["train"], args, device), args):
-        model.lm.activation_checkpointing_enable()
-    sort_on_cpu(model)
-    stock_models.use_cpu_tricks(model, args)
-    if args.compile:
-        stock_models.compile_layers(model)
+    optimizer = build_optimizer(weights, args)  # AdamW by default
+    scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
+    shares = even_shares(model)  # (layers, E), the f of `balance_loss`
+    run.start(optimizer, scaler, shares=shares)  # resumes, if --out has a checkpoint
+    fit_to_device(model, optimizer, data["train"])
     ddp = common.data_parallel(model)
 
-    batches = fetch(data["train"], args, run.step + 1, device)
+    batches = fetch(data["train"], args, run.step + 1, device)  # this rank's micro-batches
     for step in run.steps():
         lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
+        # The summed loss is divided by the whole step's count of targets, so every token weighs the same.
         ddp.train()
-        scored = common.total(sum(len(batch.targets) for batch in batches))
+        scored = common.total(sum(len(batch.targets) for batch in batches))  # `total` sums over the ranks
         loss = torch.zeros((), device=device)
         balance = torch.zeros((), device=device)
         objective = torch.zeros((), device=device)
@@ -357,7 +304,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
                 with common.autocast(args, device):
                     losses = ddp(batch, shares if args.balance == "update" else None)
                     part = (losses.prediction + args.balance_coef * losses.balance) / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+                scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
             loss += losses.prediction.detach() / scored
             balance += losses.balance.detach() / scored
             objective += part.detach()
@@ -366,7 +313,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the step's one wait for the device
         if finite:
             scaler.step(optimizer)
             all_counts = common.summed(counts)
@@ -375,33 +322,19 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
-        if run.skips == run_folder.MAX_SKIPS:
-            raise run.diverged()
         if run.due(args.log_every):
             terms = dict(objective=common.total(objective), balance=common.total(balance))
             run.log_training(loss, lr, grad_norm, **terms, **describe_routing(counts))
         if run.due(args.eval_every):
             metrics = evaluate(model, data["val"], "val")
             run.log(**metrics)
-            if not math.isfinite(metrics["val_loss"]):
-                raise run.diverged()
-            if run.is_best(step if args.experts_from else -metrics["val_loss"]):  # that loss is of no skill
-                run.save_best()
-        stop = common.interrupted()
-        is_last = stop or run.is_at_end or run.out_of_patience
-        if is_last or (finite and run.due(args.save_every)):
-            run.save()
-        if stop:
-            say(f"stopped and saved at step {step}; the same command resumes")
-            return {}
-        if run.out_of_patience:
-            break
+            run.save_if_best(-metrics["val_loss"])
+        run.save_if_due()
 
-    run.restore_best()
-    results = run.report(final_results(model, template, data))
-    export(model, template, run)
-    run.end()
-    return results
+
+def even_shares(model: MoE) -> Tensor:
+    E = model.args.num_experts
+    return torch.full((len(model.experts), E), 1 / max(E, 1), device=model.lm.device)
 
 
 def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
@@ -418,6 +351,18 @@ def build_optimizer(weights: list[nn.Parameter], args: Args) -> torch.optim.Opti
     return optimizer
 
 
+def fit_to_device(model: MoE, optimizer: torch.optim.Optimizer, examples: Sequence[Example]) -> None:
+    """Savings of memory and time, which change no result."""
+    args = model.args
+    if OPTIMIZERS[args.optim]:
+        repage(optimizer)
+    if stock_models.should_recompute(model.lm, largest_pass(examples, args, model.lm.device), args):
+        model.lm.activation_checkpointing_enable()
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+
+
 def repage(optimizer: Any) -> None:
     """A loaded state waits on the host. It goes to the device a tensor at a time, paged if this device can."""
     for weight, state in optimizer.state.items():
@@ -428,21 +373,76 @@ def repage(optimizer: Any) -> None:
                 state[name] = value.to(weight.device)
 
 
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
+    """Chooses the job. Returns the scores, or nothing if the command evaluated nothing."""
+    args = parse_args(argv)
+    device = common.setup(args)
+    run = run_folder.Run(args, build_parser(), argv)
+    template, config, data, _ = prepare_inputs(run, device, tokenise)
+    model = prepare_model(run, config, template, device, MoE)
+    if args.generate:
+        return generate_file(model, template, args)
+    if args.export:
+        return export(model, template, run)
+    if args.eval_only:
+        return run.report(final_results(model, template, data))
+
+    if not run.resuming:
+        start_model(model, template, data)
+    train(model, data, run)
+    if run.is_interrupted:
+        return {}
+    run.restore_best()
+    results = run.report(final_results(model, template, data))
+    export(model, template, run)
+    run.end()
+    return results
+
+
+def prepare_inputs(run: run_folder.Run, device: torch.device, tokenise: Callable) -> tuple[Template, Any, dict, dict]:
+    """The chat template, the base's config and, if the job needs data, its splits and what `tokenise` found."""
+    args = run.args
+    args.dtype = common.choose_dtype(args, device)
+    template = build_template(args, run.extra)
+    config = build_config(args)
+    args.template = template_kind(args, template.tokenizer)  # where these were left out
+    args.bits = base_bits(args, config)
+    if args.generate or args.export:
+        return template, config, {}, {}
+    data, about = load_data(args, template, config, tokenise)
+    run.check_data(about)
+    args.max_length = length_limit(args, config)
+    return template, config, data, about
+
+
+def prepare_model(run: run_folder.Run, config: Any, template: Template, device: torch.device, model_class: Any) -> MoE:
+    """With its checkpoint's weights."""
+    model = build_model(run.args, config, device, bool(run.args.export), model_class)
+    stock_models.check_vocabulary(template.tokenizer, model.lm)
+    run.restore(model, template.tokenizer)
+    return model
+
+
 # ---- Batches
 
 
 class Example(NamedTuple):
     tokens: np.ndarray
     scored: np.ndarray  # true on the tokens to be predicted
-    routes: np.ndarray | None = None  # see `conversation`
 
 
 def fetch(data: Sequence[Example], args: Args, step: int, device: torch.device) -> list[Batch]:
-    """This rank's micro-batches for an update."""
+    """This rank's micro-batches for a step."""
+    return [collate(examples, device) for examples in step_examples(data, args, step, device)]
+
+
+def step_examples(data: Sequence[Any], args: Args, step: int, device: torch.device) -> Sequence[list[Any]]:
+    """The examples of each of this rank's forward passes."""
     count = common.global_batch(args)
     examples = [data[i] for i in common.order(len(data), args.seed, (step - 1) * count, count)]
     parts = [part for micro in common.chunks(examples, args.batch_size) for part in passes(micro, args, device)]
-    return [collate(part, device) for part in common.share(parts)]
+    return common.share(parts)
 
 
 def pass_tokens(args: Args, device: torch.device) -> float:
@@ -452,7 +452,7 @@ def pass_tokens(args: Args, device: torch.device) -> float:
     return args.pass_tokens or math.inf
 
 
-def passes(examples: Sequence[Example], args: Args, device: torch.device) -> list[list[Example]]:
+def passes(examples: Sequence[Any], args: Args, device: torch.device) -> list[list[Any]]:
     """A micro-batch in parts of at most --pass_tokens tokens, or of one example."""
     parts: list[list[Example]] = []
     room = 0.0
@@ -465,7 +465,7 @@ def passes(examples: Sequence[Example], args: Args, device: torch.device) -> lis
     return parts
 
 
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
+def collate(examples: Sequence[Any], device: torch.device) -> Batch:
     """Pack examples into one row. An example's last token is only a target, so it isn't fed."""
     lengths = [len(example.tokens) - 1 for example in examples]
     tokens = np.concatenate([example.tokens[:-1] for example in examples], dtype=np.int64)
@@ -473,394 +473,13 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
     positions = np.concatenate([np.arange(n) for n in lengths])
     members = np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1)
-    routes = np.zeros_like(tokens)
-    if examples[0].routes is not None:
-        routes = np.concatenate([np.asarray(example.routes)[1:] for example in examples])
-    sizes = np.array([size for example in examples for _, size in stretches(example)])
-    weights = np.repeat(1 / sizes, sizes).astype(np.float32)
-    arrays = tokens[None], positions[None], members, scored, targets[scored], routes, weights
+    arrays = tokens[None], positions[None], members, scored, targets[scored]
     return Batch(lengths, *(common.to_device(array, device) for array in arrays))
 
 
-def stretches(example: Example) -> list[tuple[bool, int]]:
+def stretches(example: Any) -> list[tuple[bool, int]]:
     """Its targets in stretches that are an answer or are context: which of the two, and how many tokens."""
     return [(is_answer, len(list(run))) for is_answer, run in itertools.groupby(example.scored[1:].tolist())]
-
-
-# ---- Skills that were trained apart, joined. After Sukhbaatar et al., arXiv 2403.07816
-
-ROUTING = 0.3  # the weight of the routers' own loss
-ANSWER = 20  # each answer weighs as much as so many tokens, or a skill of short answers would count for nothing
-RIDGE = 1e-2  # holds back the first fit of the routers, which sees only a few dozen requests of a skill
-
-
-class Joined(MoE):
-    """--experts_from: a frozen expert for each skill, and an empty one for other requests. Only the routers learn.
-
-    They learn from chats in which the topic changes. The teacher is this same model, told each request's expert:
-
-        loss = KL(teacher || model) on the answers + ROUTING * cross-entropy(router, that expert) on all tokens
-
-    So a skill's answer is to be its specialist's, and any other the base's. Given answers are only context.
-    """
-
-    def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
-        if not self.training:
-            return super().forward(batch, shares)
-        with torch.no_grad(), routed(self, batch.routes):
-            wanted = self.final_states(batch)
-        with collecting(self.experts) as choices:
-            said = self.final_states(batch)
-        divergence = in_chunks(self.divergence, said, wanted) * batch.weights[batch.scored]
-
-        logits, chosen = stack_choices(choices)  # (layers, N, E) and (layers, N, k)
-        by_layer = F.cross_entropy(logits.mT, batch.routes.expand(len(logits), -1), reduction="none")
-        routing = by_layer.mean(0) * batch.weights  # (N,)
-        loss = ANSWER * (divergence.sum() + ROUTING * routing.sum())
-        return Losses(loss, *balance_loss(logits, chosen, batch, shares))
-
-    def divergence(self, said: Tensor, wanted: Tensor) -> Tensor:
-        """KL at each token, from the two models' final states."""
-        log_p = self.logits(wanted).log_softmax(-1)
-        log_q = self.logits(said).log_softmax(-1)
-        return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
-
-
-@contextmanager
-def routed(model: MoE, routes: Tensor | int) -> Iterator[None]:
-    """Each token goes to the expert that `routes` has for it. With one for all tokens, the model is that specialist."""
-    one_hot = F.one_hot(torch.as_tensor(routes, device=model.lm.device), model.args.num_experts)
-    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # compiled layers would miss the hooks
-        for experts in model.experts:
-            hooks.enter_context(common.hooked(experts.router, after=lambda logits: 100.0 * one_hot.expand_as(logits)))
-        yield
-
-
-@torch.no_grad()
-def fit_routers(model: MoE, examples: list[Example]) -> None:
-    """Before the first update: from the bottom up, each router is fitted to what the fitted layers below hand it."""
-    device = model.lm.device
-    batches = [collate(part, device) for part in passes(examples, model.args, device)]
-    routes = torch.cat([batch.routes for batch in batches])  # (N,)
-    weights = torch.cat([batch.weights for batch in batches])
-    layers = feed_forward_layers(model.lm)
-    with common.autocast(model.args, device):
-        calls = [inputs_of(layers[0], model.run, backbone(model.lm), batch) for batch in batches]
-    for layer, experts in common.progress(list(zip(layers, model.experts, strict=True)), "fitting the routers"):
-        with common.autocast(model.args, device):
-            x = torch.cat([inputs_of(layer.mlp, layer, h, **more)[0][0] for h, more in calls])  # (N, d)
-        experts.router.weight.copy_(logistic_regression(x.float(), routes, weights, model.args.num_experts))
-        with common.autocast(model.args, device):
-            calls = [(layer(h, **more), more) for h, more in calls]
-
-
-def inputs_of(module: Any, function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
-    """Runs a function only until it calls the module. Returns that call's first argument, and its keywords."""
-
-    def stop(_: nn.Module, inputs: tuple, keywords: dict[str, Any]) -> None:
-        raise StopIteration(inputs[0], keywords)
-
-    with module.register_forward_pre_hook(stop, with_kwargs=True):
-        try:
-            function(*args, **kwargs)
-        except StopIteration as reached:
-            return reached.args
-    raise RuntimeError(f"{type(module).__name__} was never called")
-
-
-def logistic_regression(x: Tensor, classes: Tensor, weights: Tensor, E: int) -> Tensor:
-    """The (E, d) matrix that best tells the classes of (N, d) tokens. It has no bias, as stock routers have none."""
-    weights = weights / weights.sum()
-    moments = x.T @ (weights[:, None] * x)  # (d, d)
-    # A few directions of x are huge. The search takes a few steps only if all are of one size.
-    sizes, directions = torch.linalg.eigh(moments.double())
-    whiten = (directions / (sizes + 0.1 * sizes.mean()).sqrt()).float()
-    matrix = torch.zeros(x.shape[1], E, device=x.device, requires_grad=True)
-    optimizer = torch.optim.LBFGS([matrix], max_iter=20, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        by_token = F.cross_entropy(x @ (whiten @ matrix), classes, reduction="none")
-        total = by_token @ weights + RIDGE * matrix.square().sum() / E
-        total.backward()
-        return total.detach()
-
-    optimizer.step(loss)
-    return (whiten @ matrix).T
-
-
-# ---- A join's experts
-
-SHARED = ["template", "bits", "adapter_dim"]  # the flags that all skills must have alike
-SKILL_FLAGS = dict(expert="swiglu", num_experts=1, lora_r=0)
-
-
-def is_skill(flags: dict[str, Any]) -> bool:
-    return all(flags.get(name) == value for name, value in SKILL_FLAGS.items())
-
-
-def read_skills(paths: list[str]) -> list[common.Saved]:
-    """Their checkpoints, if they can be joined. An export's gets the flags that it was trained with."""
-    skills = [common.read_checkpoint(path) for path in paths]
-    for path, skill in zip(paths, skills, strict=True):
-        flags = skill["args"]
-        if "stock_prefix" in skill:  # --export has made a stock model of it
-            config = json.loads(Path(path, "config.json").read_text(encoding="utf-8"))
-            flags |= dict(expert="swiglu", num_experts=config.get("num_local_experts"), model=None)
-            flags |= skill.get("trained_with", {})
-        if not is_skill(flags):
-            raise UserError(f"{path} is no skill: train it with --expert swiglu --num_experts 1 --lora_r 0")
-        for name in SHARED:
-            if flags[name] != skills[0]["args"][name]:
-                raise UserError(f"{path} has --{name} {flags[name]}, unlike {paths[0]}: train skills alike")
-    return skills
-
-
-def skill_names(args: Args) -> list[str]:
-    """Their folders' names, and "other" last. A name that is taken gets a number."""
-    names = ["other"]
-    for path in map(Path, args.experts_from):
-        folder = path.parent if path.name == "export" or path.suffix == ".pt" else path
-        name = re.sub(r"[^\w.-]", "_", folder.name)
-        candidates = [name, *(f"{name}_{n}" for n in range(2, len(names) + 2))]
-        names.insert(-1, next(one for one in candidates if one not in names))
-    return names
-
-
-@torch.no_grad()
-def copy_experts(model: MoE, tokenizer: Any) -> None:
-    """Each skill's constants fold into its weights, as they have in an export."""
-    args = model.args
-    base = common.describe_base(args, tokenizer)["base"]
-    for e, (path, skill) in enumerate(zip(args.experts_from, read_skills(args.experts_from), strict=True)):
-        is_export = "stock_prefix" in skill
-        if not (has_base_of_export(model, path) if is_export else skill["notes"].get("base") == base):
-            raise UserError(f"{path} was trained on other weights than {args.model} has: name its base with --model")
-        for i, experts in enumerate(model.experts):
-            if is_export:  # see `write_granite`
-                stem = f"model.layers.{i}.block_sparse_moe"
-                halves = exported_tensor(path, f"{stem}.input_linear.weight")[0].chunk(2)
-                experts.down[e] = torch.cat([half[: args.adapter_dim] for half in halves])
-                experts.up[e] = exported_tensor(path, f"{stem}.output_linear.weight")[0].T[: args.adapter_dim]
-            else:
-                own = {name: skill["model"][f"lm.experts.{i}.{name}"] for name in ("down", "up", "x_size", "h_size")}
-                experts.down[e] = own["down"][0] / own["x_size"]
-                experts.up[e] = own["up"][0] * skill["args"]["moe_scaling"] * own["h_size"]
-
-
-def exported_tensor(folder: str, name: str) -> Any:
-    """It stays on the disk until it is indexed. None, if there is no such tensor."""
-    for path in Path(folder).glob("model*.safetensors"):
-        file = safetensors.safe_open(path, "pt")
-        if name in file.keys():
-            return file.get_slice(name)
-    return None
-
-
-def has_base_of_export(model: MoE, folder: str) -> bool:
-    """An export has its base in it. The first rows of the matrices must be ours, to within the rounding of bf16."""
-    dequantised = stock_models.import_offline("peft.utils.integrations").dequantize_module_weight
-    for name, module in model.lm.named_modules():
-        if name.endswith(("embed_tokens", "v_proj", "o_proj", "down_proj")):
-            theirs = exported_tensor(folder, name.replace("mlp.down_proj", "shared_mlp.output_linear") + ".weight")
-            ours = dequantised(module)
-            if theirs is None or list(ours.shape) != theirs.get_shape():
-                return False
-            if not torch.allclose(ours[:8].float().cpu(), theirs[:8].float(), rtol=2**-6, atol=1e-6):
-                return False
-    return True
-
-
-# ---- A join's conversations
-
-SAMPLE = 128  # requests that are kept of each split of --data
-SCORED = 12  # requests of each kind that are scored, on first turns and on later ones
-ROUNDS = 8  # in an epoch of a join. A round has each skill's requests once
-Request = list  # a Chat, as JSON and checkpoints hold it: its messages up to its first answer, and its tools
-
-
-def first_request(chat: Chat) -> list[Request]:
-    """None, of plain text."""
-    answers = [i for i, message in enumerate(chat.messages) if i and is_learned(message)]
-    return [[[list(message) for message in chat.messages[: i + 1]], chat.tools] for i in answers[:1]]
-
-
-def as_chat(request: Request) -> Chat:
-    messages, tools = request
-    return Chat([Message(*fields) for fields in messages], tools)
-
-
-def request_key(request: Request) -> str:
-    return prefix_keys(as_chat(request).messages)[0]
-
-
-def keep_sample(sample: dict[str, list[Request]]) -> dict[str, list[Request]]:
-    return dict(train=sample["train"][:48], val=sample["val"][:SCORED])
-
-
-def gather_requests(args: Args, kept: dict[str, Any] | None, are_typed: bool = True) -> dict[str, Any]:
-    """Each skill's training and validation requests. A join keeps them, so it needs their files only once."""
-    if kept and not (args.requests and are_typed):
-        return kept
-    if kept and args.requests == kept["paths"] and not all(map(os.path.exists, args.requests)):
-        return kept  # the first command again, after they have gone
-    if args.requests:
-        skills = [read_typical_requests(path, args) for path in args.requests]
-        found = dict(skills=skills, paths=args.requests, files=common.digest(skills))
-        if kept and kept["files"] != found["files"]:
-            raise UserError(
-                "--requests are not those that this join has: leave them out, or join anew in another --out"
-            )
-        return kept or found
-    if not options.trains(args):
-        warn("this join has kept no requests, so its skills are not scored: name a file for each with --requests")
-        return dict(skills=[])
-    skills = []
-    for path in args.experts_from:
-        if not os.path.exists(path) or "rows" not in (extra := common.read_checkpoint(path)["extra"]):
-            raise UserError(f"{path} holds no sample of its requests: name a file for each skill with --requests")
-        skills.append(extra["rows"])
-    return dict(skills=skills, paths=None, files=None)
-
-
-def read_typical_requests(path: str, args: Args) -> dict[str, list[Request]]:
-    """A quarter is held out. An answer that is missing is blank, until `write_missing_answers`."""
-    source = Files([Path(path)])
-    if not source[0].is_file():
-        raise UserError(f"--requests {path}: no such file")
-    distinct = {}
-    for chat, answer in read_requests(source):
-        if any(map(says_something, chat.messages)):
-            messages = [*as_context(clipped(chat, args.max_length).messages), answer or Message("assistant", "")]
-            request = [[list(message) for message in messages], chat.tools]
-            distinct[request_key(request)] = request
-    if len(distinct) < 4:
-        raise UserError(f"--requests {path} has {len(distinct)} distinct requests: give a few dozen")
-    requests = list(distinct.values())
-    drawn = [requests[i] for i in common.permutation(len(requests), args.seed, 0)[:SAMPLE]]
-    held = len(drawn) // 4
-    say(f"{path}: of {len(requests):,} requests, {len(drawn) - held} are trained on and {held} are scored")
-    return dict(train=drawn[held:], val=drawn[:held])
-
-
-def write_missing_answers(model: MoE, template: Template, rows: dict[str, Any]) -> None:
-    """Each by its specialist, in place. One that stays blank goes."""
-    for e, splits in enumerate(rows["skills"]):
-        requests = splits["train"] + splits["val"]
-        unanswered = [request for request in requests if not says_something(as_chat(request).messages[-1])]
-        chats = [chat._replace(messages=chat.messages[:-1]) for chat in map(as_chat, unanswered)]
-        with common.blame(f"the chat template refuses a request of {model.args.experts_from[e]}"):
-            prompts = [prompt[-model.args.max_length // 2 :] for prompt in template.prompts(chats)]
-        with routed(model, e):
-            answers = generate(model, template, prompts, most=96)  # its start shows what kind of answer it is
-        for (messages, _), answer in zip(unanswered, answers, strict=True):
-            messages[-1] = list(Message("assistant", answer))
-        for split in splits:
-            splits[split] = [one for one in splits[split] if says_something(as_chat(one).messages[-1])]
-
-
-def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], args: Args) -> dict[str, Any]:
-    """Conversations to train on, and each skill's validation requests as first turns and as later ones."""
-    if not rows["skills"]:
-        return dict(skills={})
-    kinds = [*rows["skills"], about["sample"]]  # by expert
-    names = skill_names(args)
-    scored = [kind.get("val", []) for kind in kinds]
-    chats = [list(map(as_chat, requests[:SCORED])) for requests in scored]
-    data: dict[str, Any] = dict(skills=dict(zip(names, first_and_later(template, chats, args), strict=True)))
-    if not options.trains(args):
-        return data
-
-    held = {request_key(request) for request in itertools.chain(*scored)}
-    held.update(about["scored_requests"])
-    trained = []
-    for name, kind in zip(names, kinds, strict=True):
-        trained.append([as_chat(request) for request in kind["train"] if request_key(request) not in held])
-        if not trained[-1]:
-            raise UserError(f"{name} has no answered request that isn't scored too: add some to --requests or --data")
-    rounds = [deal(template, trained, number, args) for number in range(ROUNDS)]
-    return data | dict(first_round=rounds[0], train=list(itertools.chain(*rounds)))
-
-
-def first_and_later(template: Template, kinds: list[list[Chat]], args: Args) -> Iterator[dict[str, list[Example]]]:
-    """For each kind, its requests alone, and after one or two turns of other kinds. The keys end the results' names."""
-    rng = np.random.default_rng([args.seed, 0, 1])
-    turns = [(e, with_short_answer(chat, 200)) for e, chats in enumerate(kinds) for chat in chats]
-    for e, chats in enumerate(kinds):
-        elsewhere = [turn for turn in turns if turn[0] != e]
-        first = []
-        later = []
-        for i, chat in enumerate(chats):
-            first += conversation(template, [(e, chat)], args)
-            if elsewhere:
-                earlier = [elsewhere[pick] for pick in rng.integers(len(elsewhere), size=1 + i % 2)]
-                later += conversation(template, [*earlier, (e, chat)], args, only_last=True)
-        yield {"": first, "_later": later}
-
-
-def with_short_answer(chat: Chat, characters: int) -> Chat:
-    *asked, answer = chat.messages
-    return chat._replace(messages=[*asked, answer._replace(text=answer.text[:characters])])
-
-
-def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -> list[Example]:
-    """A round: 36 requests of each skill and 96 others, in a random order, cut into conversations of 1 to 4 turns."""
-    rng = np.random.default_rng([args.seed, number, 2])
-    turns = []
-    for e, chats in enumerate(kinds):
-        count = 96 if e == len(kinds) - 1 else 36
-        turns += [(e, chats[i]) for i in common.order(len(chats), args.seed, number * count, count)]
-    conversations: list[list[tuple[int, Chat]]] = []
-    room = 0
-    for i in rng.permutation(len(turns)):
-        e, chat = turns[i]
-        if room == 0 or chat.tools or chat.messages[0].role == "system":  # those can only open one
-            conversations.append([])
-            room = int(rng.integers(1, 5))
-        conversations[-1].append((e, with_short_answer(chat, 600)))
-        room -= 1
-    return [example for turns in conversations for example in conversation(template, turns, args)]
-
-
-def conversation(
-    template: Template, turns: list[tuple[int, Chat]], args: Args, only_last: bool = False
-) -> list[Example]:
-    """Requests and their answers as one chat, each with its expert. A token is routed as the next answer is."""
-    lead = turns[-1][1] if only_last else turns[0][1]  # it gives the system prompt and the tools
-    messages = [message for message in lead.messages if message.role == "system"]
-    for i, (_, chat) in enumerate(turns, 1):
-        own = [message for message in chat.messages if message.role != "system"]
-        messages += as_context(own) if only_last and i < len(turns) else own
-    with common.blame("the chat template refuses a conversation of the skills' requests"):
-        texts = template.write(Chat(messages, lead.tools))
-
-    (usual,) = template.prompts([Chat([ASK])])
-    experts = iter([e for e, _ in (turns[-1:] if only_last else turns)])
-    examples = []
-    for tokens, scored, _ in template.encode(texts):
-        ends = 1 + np.flatnonzero(scored & ~np.append(scored[1:], False))  # of the answers
-        routes = np.repeat([next(experts) for _ in ends], np.diff(ends, prepend=0))
-        opening = len(os.path.commonprefix([tokens.tolist(), usual.tolist()]))
-        routes[:opening] = args.num_experts - 1  # what all chats begin with can tell of no skill
-        kept = np.flatnonzero(scored[: args.max_length])
-        if len(kept):
-            examples.append(Example(*(array[: kept[-1] + 1] for array in (tokens, scored, routes))))
-    return examples
-
-
-def evaluate_skills(model: MoE, skills: dict[str, dict[str, list[Example]]], alone: bool = False) -> dict[str, float]:
-    """The joined model on each skill's requests or, `alone`, their specialist: for other requests, the base."""
-    results = {}
-    for e, (name, by_place) in enumerate(skills.items()):
-        whose = ("_base" if name == "other" else "_alone") if alone else ""
-        for place, examples in by_place.items():
-            if not examples:
-                continue
-            with routed(model, e) if alone else nullcontext():
-                scores = evaluate(model, examples, "val")
-            for metric in ("loss", "accuracy"):
-                results[f"val_{name}_{metric}{place}{whose}"] = scores[f"val_{metric}"]
-    return results
 
 
 # ---- From a record of any usual shape to a chat
@@ -995,7 +614,12 @@ def read_instruction(row: Row) -> list[Message]:
 
 
 def read_chat(row: Row, answered: bool = True) -> Chat:
-    """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer."""
+    """Any of the usual shapes of a record. Unless it is `answered`, it may lack its answer.
+
+    {"system": "Be brief.", "instruction": "Add 2 and 3.", "output": "5"}
+    {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add 2 and 3."}, ...]}
+    Both give Chat([Message("system", "Be brief."), Message("user", "Add 2 and 3."), Message("assistant", "5")]).
+    """
     refuse_media(row)
     if joined(row, "corpus"):
         return Chat([Message("corpus", row.text("corpus"))])
@@ -1157,6 +781,12 @@ class Template:
                 self.stops.append(self.last_token(CALL))
 
     def find_style(self) -> Style:
+        """Renders small chats with marked words in each form, and looks which words come through.
+
+        A template that writes `m.content` and `m.tool_calls[0].function.arguments | tojson` keeps the call's q3q
+        and q4q, and drops the reasoning's q7q. So it gets Style(arguments="dict", reasoning=False).
+        """
+
         def writes(words: str, messages: list[Message], listed: Any = None, **style: Any) -> bool:
             with suppress(Exception):  # a template may raise anything at a shape that it doesn't know
                 text = self.apply(Chat(messages, listed), Style(**style), thinking=style.get("reasoning"))
@@ -1398,7 +1028,7 @@ def record_examples(row: Row, template: Template, limit: int, counts: Counter[st
     counts["dropped with nothing before the answer"] += not texts
     counts["gave several examples, since the template rewrites earlier turns"] += len(texts) > 1
     counts["with answers that are only context"] += any(m.role == "assistant" and not m.learn for m in messages)
-    for tokens, scored, _ in template.encode(texts):
+    for tokens, scored in template.encode(texts):
         places = np.flatnonzero(scored[1:limit])
         counts["answer tokens"] += int(scored[1:].sum())
         counts["answer tokens cut"] += int(scored[limit:].sum())
@@ -1408,12 +1038,12 @@ def record_examples(row: Row, template: Template, limit: int, counts: Counter[st
             yield Example(tokens[: places[-1] + 2], scored[: places[-1] + 2])
 
 
-def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, np.ndarray]]:
-    """A scored token is stored below zero."""
-    template = Template(tokenizer, args.template, args.today)
+Splits = dict[str, Callable[[], Iterator[Row]]]  # each reads its records anew
+
+
+def divide_rows(sources: dict, args: Args, about: dict) -> Splits:
+    """Where no validation split is given, some of the training records become one."""
     places = readers.divide(input_keys(sources), about, args.seed)
-    about["sample"] = {}  # by split, requests with their answers, from which a join makes conversations
-    about["scored_requests"] = []
 
     def placed(split: str) -> Iterator[Row]:
         if split in sources and split != "train":
@@ -1421,24 +1051,25 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
         rows = readers.read_rows(sources["train"], COLUMNS)
         return (row for row, place in zip(rows, places, strict=True) if place == split)
 
+    splits = [split for split in readers.SPLITS if split in sources or split in places]
+    return {split: functools.partial(placed, split) for split in splits}
+
+
+def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, np.ndarray]]:
+    template = Template(tokenizer, args.template, args.today)
+    return tokenise_splits(divide_rows(sources, args, about), template, args, about)
+
+
+def tokenise_splits(splits: Splits, template: Template, args: Args, about: dict) -> Iterator[tuple[str, np.ndarray]]:
+    """A token that is in the loss is stored below zero."""
     sha = hashlib.sha256()
-    for split in [split for split in readers.SPLITS if split in sources or split in places]:
-        rows: Any = placed(split)
-        if split != "train":
-            rows = list(rows)
-            about["scored_requests"] += [prefix_keys(read_chat(row).messages)[0] for row in rows]
-            rows = readers.first_of(split, rows, args.eval_examples)
+    for split, read in splits.items():
+        rows = read() if split == "train" else readers.first_of(split, list(read()), args.eval_examples)
         counts = Counter(kept=0)
-        sample = about["sample"][split] = []
-        order = common.permutation(places.count(split), args.seed, 0) if split == "train" else np.arange(SAMPLE)
-        drawn = set(order[:SAMPLE].tolist())  # a training file may be sorted
-        for i, row in enumerate(readers.naming_columns(split, rows)):
-            examples = list(record_examples(row, template, args.max_length, counts))
-            for tokens, scored, _ in examples:
+        for row in readers.naming_columns(split, rows):
+            for tokens, scored in record_examples(row, template, args.max_length, counts):
                 sha.update(b"" if split == "test" else tokens.tobytes() + scored.tobytes())
                 yield split, np.where(scored, ~tokens, tokens)
-            if examples and i in drawn:
-                sample += first_request(clipped(read_chat(row), args.max_length))
         summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what == "kept")
         if not counts["kept"]:
             raise UserError(f"no {split} example is left: {summary}")
@@ -1466,7 +1097,7 @@ def length_limit(args: Args, config: Any) -> int:
     return args.max_length or min(2048, positions)
 
 
-def load_data(args: Args, template: Template, config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def load_data(args: Args, template: Template, config: Any, tokenise: Callable = tokenise) -> tuple[dict, dict]:
     """The splits, and their fingerprints."""
     limit = length_limit(args, config)
     sources = readers.find_splits(args) if args.data else demo_splits()
@@ -1496,26 +1127,28 @@ LARGE = 3e9  # weights in the layers, from which a base is kept in 4 bits. Round
 # Where multimodal checkpoints keep the weights of their language model.
 TEXT_KEYS = {r"^(?:model\.)?language_model\.lm_head": "lm_head", r"^(?:model\.)?language_model\.(?:model\.)?": "model."}
 ONLY_CAUSAL = "llama mistral granite qwen2 qwen3 phi3 olmo2 smollm3".split()  # the families that `attention` knows
-Choices = list[list[tuple[Tensor, Tensor]]]  # for each layer, the logits and the chosen experts of each call
 
 
-@contextmanager
-def collecting(layers: Any) -> Iterator[Choices]:
-    choices: Choices = [[] for _ in layers]
-    for experts, calls in zip(layers, choices, strict=True):
-        experts.choices = calls
-    try:
-        yield choices
-    finally:
-        for experts in layers:
-            experts.choices = None  # or a recomputed layer would keep its activations alive
+class SwiGLUExperts(Experts):
+    """--expert swiglu: small feed-forward blocks that read x, as a stock mixture of experts has them.
 
+    x is small, and SwiGLU multiplies two small numbers, so as it stands such an expert never learns. It therefore reads
+    x at unit size and writes at the size of h. Both sizes are measured once, and the export folds them into weights.
+    """
 
-def stack_choices(choices: Choices) -> tuple[Tensor, Tensor]:
-    calls = [call for layer in choices for call in layer]
-    logits = torch.cat([logits for logits, _ in calls])
-    chosen = torch.cat([chosen for _, chosen in calls])
-    return logits.unflatten(0, (len(choices), -1)), chosen.unflatten(0, (len(choices), -1))
+    def __init__(self, d: int, args: Args) -> None:
+        super().__init__(d, args)
+        E, r, _ = self.up.shape
+        self.down = nn.Parameter(torch.empty(E, 2 * r, d).uniform_(-(d**-0.5), d**-0.5))  # gates, then values
+        self.x_size = nn.Buffer(torch.ones(()))
+        self.h_size = nn.Buffer(torch.ones(()))
+
+    def reads(self, x: Tensor, h: Tensor) -> Tensor:
+        return x / self.x_size
+
+    def activation(self, inner: Tensor) -> Tensor:
+        gate, value = inner.chunk(2, dim=-1)
+        return F.silu(gate) * value * self.h_size
 
 
 def without_peft(lm: Any) -> Any:
@@ -1586,15 +1219,6 @@ def choose_fast_paths(model: MoE) -> None:
         say("this model would let packed examples see each other, so they run one at a time")
 
 
-def sort_on_cpu(model: MoE) -> None:
-    """On a GPU the wide adapter is cheap, and on some cards grouped_mm waits for the host."""
-    args = model.args
-    is_aligned = args.adapter_dim % 4 == 0 and model.lm.config.hidden_size % 4 == 0  # as grouped_mm needs
-    is_plain_cpu = model.lm.device.type == "cpu" and args.dtype == "fp32" and not args.compile
-    for experts in model.experts:
-        experts.sorts = is_plain_cpu and is_aligned and args.topk < args.num_experts
-
-
 def feed_forward_layers(lm: nn.Module) -> list[nn.Module]:
     """None, if the model has experts of its own."""
     layers = [m for m in lm.modules() if hasattr(m, "mlp") or hasattr(m, "fc2") and hasattr(m, "self_attn")]
@@ -1659,7 +1283,7 @@ def load_base(args: Args, config: Any, device: torch.device) -> Any:
     return base.requires_grad_(False)
 
 
-def build_model(args: Args, config: Any, device: torch.device, dequantise: bool = False) -> MoE:
+def build_model(args: Args, config: Any, device: torch.device, dequantise: bool = False, model_class: Any = MoE) -> MoE:
     base = load_base(args, config, device)
     name = type(base).__name__
     adds_residual = config.model_type == "bloom"  # inside its block, whose output is then no h
@@ -1680,9 +1304,8 @@ def build_model(args: Args, config: Any, device: torch.device, dequantise: bool 
             if hasattr(layer, "lora_A"):
                 layer.cast_input_dtype_enabled = False  # peft would keep an fp32 copy, which autocast then casts back
     attach_experts(base, args)
-    for experts in base.experts.to(device):
-        experts.down.requires_grad = experts.up.requires_grad = not args.experts_from
-    model = (Joined if args.experts_from else MoE)(lm, args, stock).eval()
+    base.experts.to(device)
+    model = model_class(lm, args, stock).eval()
     if not args.export:
         choose_fast_paths(model)
     return model
@@ -1697,8 +1320,8 @@ def largest_pass(data: Any, args: Args, device: torch.device) -> int:
 
 
 @torch.no_grad()
-def start_model(model: MoE, template: Template, data: dict[str, Any], is_fresh: bool) -> None:
-    """What a run does once, before its first update."""
+def start_model(model: MoE, template: Template, data: dict[str, Any]) -> None:
+    """What a run does once, before its first step."""
     # Tokens that a base model never met keep like rows in its head, and a frozen head can't tell those apart.
     head = model.lm.get_output_embeddings().weight  # (V, d)
     distances = torch.cat([(rows - head[template.end]).norm(dim=1) for rows in head.split(4096)])
@@ -1710,9 +1333,7 @@ def start_model(model: MoE, template: Template, data: dict[str, Any], is_fresh: 
         for size, states in ((experts.x_size, x), (experts.h_size, h)):
             size.copy_(states.float().square().mean(1).sqrt().median())  # the median, since a few tokens are huge
 
-    if model.args.experts_from and is_fresh:
-        fit_routers(model, data["first_round"])
-    elif model.args.expert == "swiglu" and not model.experts[0].up.any():
+    if model.args.expert == "swiglu" and not model.experts[0].up.any():
         with ExitStack() as hooks, common.autocast(model.args, model.lm.device):
             for experts in model.experts:
                 hooks.enter_context(common.hooked(experts, before=functools.partial(measure, experts)))
@@ -1782,8 +1403,6 @@ def final_results(model: MoE, template: Template, data: dict[str, Any]) -> dict[
             with as_base(model):
                 untrained = evaluate(model, data[split], split)
             results |= {f"{name}_untrained": untrained[name] for name in (f"{split}_loss", f"{split}_accuracy")}
-    for alone in (False, True):
-        results |= evaluate_skills(model, data.get("skills", {}), alone)
     show_answers(model, template, data.get("val", []), "after")
     return {name: value for name, value in results.items() if not isinstance(value, list)}
 
@@ -1821,7 +1440,7 @@ def generate(model: MoE, template: Template, prompts: list[np.ndarray], most: in
 
 
 def show_answers(model: MoE, template: Template, data: list[Example], title: str) -> None:
-    prompts = [tokens[: max(scored.argmax(), 1)] for tokens, scored, _ in data[: model.args.show_examples]]
+    prompts = [tokens[: max(scored.argmax(), 1)] for tokens, scored in data[: model.args.show_examples]]
     for prompt, answer in zip(prompts, generate(model, template, prompts), strict=True):
         say(f"{title}: {template.tokenizer.decode(prompt, skip_special_tokens=True)[-80:]!r} -> {answer!r}")
 
@@ -1888,9 +1507,9 @@ class AdapterExpertsForCausalLM({model}):
 '''
 INPUTS = "A chat, as this tokenizer's `apply_chat_template` writes it."
 USAGE = """
-import moe_sft  # of nano-methods
+{imports}  # of nano-methods
 
-model, tokenizer = moe_sft.load(".")
+model, tokenizer = {script}.load(".")
 """
 STOCK_USAGE = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -1901,17 +1520,6 @@ chat = [dict(role="user", content="Hello")]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens={most})[0]))
 """
-JOINING = """## Joining
-
-This is a skill: it can be joined with others into one model that picks the skill by itself. They must have the same
-base, and `--template {template} --bits {bits} --adapter_dim {adapter_dim}`. This folder holds none of its data.
-So write a few dozen typical requests for each skill, a line each, and take some chats that belong to no skill:
-
-    torchrun moe_sft.py --model {model} --experts_from THIS_FOLDER ANOTHER --requests a.txt b.txt --data chats.jsonl
-"""
-JOINED = (
-    "The model picks the skill at each turn. In brackets is each specialist alone, and for other requests the base."
-)
 
 AS_GRANITE = ["llama", "mistral", "granite", "qwen2"]  # the families whose SwiGLU experts have a stock class
 GRANITE_KEEPS = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
@@ -1952,8 +1560,11 @@ def rebuild(args: Args, saved: common.Saved, device: torch.device, dequantise: b
     return model, template
 
 
-def export(model: MoE, template: Template, run: run_folder.Run) -> dict[str, float]:
-    """--export writes the whole model, which transformers loads by itself. A run's own has only what was trained."""
+def export(model: MoE, template: Template, run: run_folder.Run, more: str = "") -> dict[str, float]:
+    """--export writes the whole model, for transformers. A run's own export/ has only what was trained.
+
+    `more` is a section for the model card.
+    """
     args = model.args
     device = model.lm.device
     probes = run_folder.probes(model.lm)
@@ -1975,10 +1586,11 @@ def export(model: MoE, template: Template, run: run_folder.Run) -> dict[str, flo
         lm = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **settings)
         return [float(F.cross_entropy(lm(row[None, :-1]).logits[0], row[1:])) for row in torch.tensor(probes)]
 
+    write = functools.partial(write_whole if args.export else write_trained, template, run, more)
     if args.export:
-        run_folder.export(run, functools.partial(write_whole, template, run), own_losses, stock_losses, args.dtype)
+        run_folder.export(run, write, own_losses, stock_losses, args.dtype)
     else:
-        run_folder.export(run, functools.partial(write_trained, template, run), own_losses, reloaded_losses)
+        run_folder.export(run, write, own_losses, reloaded_losses)
     return {}
 
 
@@ -1986,17 +1598,18 @@ def has_own_code(args: Args) -> bool:
     return args.num_experts > 0 and args.expert == "adapter"
 
 
-def write_trained(template: Template, run: run_folder.Run, folder: Path) -> None:
+def write_trained(template: Template, run: run_folder.Run, more: str, folder: Path) -> None:
     lm, tokenizer = for_users(run.model, template, merge=False)
     tokenizer.save_pretrained(folder)
     if not run.args.num_experts:
         write_adapter(lm, run.args, folder)
     stock_models.suit_transformers_4(folder)
-    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, USAGE, about_skills(run))
+    usage = USAGE.format(**run_folder.script_in_card(run))
+    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, usage, more)
     run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
 
 
-def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
+def write_whole(template: Template, run: run_folder.Run, more: str, folder: Path) -> None:
     args = run.args
     trained = list(run.checkpoint()["model"])
     lm, tokenizer = for_users(run.model, template, merge=True)
@@ -2006,7 +1619,7 @@ def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
     changed: dict[str, Any] = dict(model="./", bits=0)
     if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
         inputs += f" It runs in {write_granite(lm, args, folder)}."
-        changed |= dict(expert="adapter", num_experts=0, experts_from=None, requests=None)
+        changed |= dict(expert="adapter", num_experts=0)
     else:
         is_stock_layout = not args.num_experts and not is_multimodal(args)
         lm.to(common.DTYPES[args.dtype]).save_pretrained(folder, save_original_format=is_stock_layout)
@@ -2017,35 +1630,9 @@ def write_whole(template: Template, run: run_folder.Run, folder: Path) -> None:
         experts = {name[name.index("experts.") :]: name for name in trained if ".experts." in name}
     hub = dict(library_name="transformers", pipeline_tag="text-generation")
     usage = STOCK_USAGE.format(remote=has_own_code(args), most=args.max_new_tokens)
-    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, about_skills(run), **hub)
-    trained_with = dict(bits=args.bits, model=None if os.path.isabs(args.model) else args.model)  # for a join
+    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, more, **hub)
+    trained_with = dict(bits=args.bits, model=None if os.path.isabs(args.model) else args.model)  # `changed` hides them
     run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts, trained_with=trained_with)
-
-
-def about_skills(run: run_folder.Run) -> str:
-    """The card's section on how to join a skill, or on what a join can do."""
-    args = run.args
-    if is_skill(vars(args)):
-        return JOINING.format(
-            model=run_folder.literal(run_folder.public_name(args.model)), **{n: vars(args)[n] for n in SHARED}
-        )
-    if not args.experts_from:
-        return ""
-    scores = run_folder.scores_of(run)
-    lines = [
-        "## Skills",
-        "",
-        JOINED,
-        "",
-        "| Requests | Loss | On later turns | Exact answers, % | On later turns |",
-        "|---" * 5 + "|",
-    ]
-    for name in skill_names(args):
-        alone = "_base" if name == "other" else "_alone"
-        keys = [f"val_{name}_{metric}{place}" for metric in ("loss", "accuracy") for place in ("", "_later")]
-        cells = [f"{scores[key]:.3g} ({scores[key + alone]:.3g})" if key + alone in scores else "" for key in keys]
-        lines.append(f"| `{name}` | {' | '.join(cells)} |")
-    return "\n".join(lines)
 
 
 def write_adapter(lm: Any, args: Args, folder: Path) -> None:
@@ -2130,12 +1717,11 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
 
 DEMO = dict(steps=30, batch_size=8, lr=1e-3, schedule="linear", warmup=3, lora_r=16, adapter_dim=16, bits=4)
 DEMO |= dict(log_every=5, show_examples=4, max_new_tokens=12)
-SKILL = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0, where the experts learn alone
-JOIN = dict(epochs=1.5 / ROUNDS, batch_size=6, lr=3e-3, schedule="linear", warmup=4, balance_coef=0.0, eval_examples=24)
+NO_LORA = dict(lr=2e-3, schedule="linear")  # the defaults under --lora_r 0: experts alone need a higher learning rate
 OPTIMIZERS = dict(paged_adamw_32bit="PagedAdamW32bit", paged_adamw_8bit="PagedAdamW8bit", adamw_torch=None)
 OPTIMIZERS |= dict(paged_lion_32bit="PagedLion32bit", paged_lion_8bit="PagedLion8bit")
 
-# The authors' train_moe.py: what it uses where a launch line is silent, and its names for our flags.
+# The authors' train_moe.py: its defaults, and its names for our flags.
 PAPER = dict(bits=4, max_length=2048, template="reference", dropout=0.1, balance_coef=0.0, recompute=True, seed=42)
 PAPER |= dict(optim="paged_adamw_32bit", lr=5e-5, schedule="constant", warmup=0.0, max_grad_norm=1.0)
 PAPER |= dict(batch_size=8, epochs=3.0)
@@ -2150,77 +1736,64 @@ PLUMBING = "--evaluation_strategy --save_strategy --logging_strategy --per_devic
 
 def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
-    parser.set_defaults(lr=2e-4, schedule="constant", warmup=0.03, max_grad_norm=0.3, dropout=0.0)
-    # fmt: off
-    flag = parser.section("model")
-    flag("--bits", type=int, choices=[4, 0], help="NF4, or 0 for an unquantised base; left out, 4 if it is large")
-    flag("--template", choices=["reference", "chat"], help="### Human; or, by default, the tokenizer's own")
-    flag("--num_experts", type=WHOLE, default=8, help="in each layer, E; 0 is plain QLoRA")
-    flag("--expert", choices=["adapter", "swiglu"], default="adapter", help="the paper's, or one that exports as stock")
-    flag("--topk", type=COUNT, default=2, help="experts for each token, k")
-    flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
-    flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
-    flag("--lora_r", type=WHOLE, default=64, help="LoRA's rank; 0 is no LoRA")
-    flag("--lora_alpha", type=REAL, default=16, help="LoRA's scale, times its rank")
-    flag("--experts_from", type=os.path.abspath, nargs="+", metavar="SKILL", help="runs or exports to join")
-    flag = parser.section("training")
-    flag("--max_length", type=options.number(int, 2), help="cuts examples; left out, 2048 if that cuts little")
-    flag("--balance", choices=["update", "example"], default="update", help="where the experts' load is to be even")
-    flag("--balance_coef", type=REAL, default=1.0, help="weight of the load-evening loss; the paper's is 0.01")
-    flag("--optim", "--optimizer", choices=OPTIMIZERS, default="adamw_torch", help="torch's is the fused one")
-    flag("--adam_beta2", type=SHARE, help="left out, 0.999 for AdamW and 0.99 for Lion")
-    flag = parser.section("free")
-    flag("--requests", type=os.path.abspath, nargs="+", metavar="FILE", help="typical of each skill; --data is of none")
-    flag("--epochs", type=POSITIVE, default=1.0, help="over the data, where --steps is -1")
-    flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
-    flag("--pass_tokens", type=WHOLE, help="splits micro-batches; 0 doesn't; left out, 896 on a CPU and 4096 on a GPU")
-    flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
-    flag("--show_examples", type=WHOLE, default=0, help="validation prompts to answer before and after training")
-    flag("--max_new_tokens", type=COUNT, default=256, help="in an answer, at most")
-    flag("--temperature", type=REAL, default=0.0, help="of sampling; 0 is greedy")
-    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
-    flag = parser.section("once")
-    flag("--cache_dir", dest="hub_cache", metavar="DIR", help="where the Hub's models are kept")
-    flag("--bf16", **SWITCH, help="the same as --dtype bf16")
-    flag("--fp16", **SWITCH, help="the same as --dtype fp16")
-    # fmt: on
+    parser.send_to_example("moe_skills", "--experts_from, --requests")
+    add_flags(parser)
     return parser
 
 
+def add_flags(parser: options.Parser) -> None:
+    parser.set_defaults(lr=2e-4, schedule="constant", warmup=0.03, max_grad_norm=0.3, dropout=0.0)
+    # fmt: off
+    flag = parser.section("model")
+    flag("--bits", type=int, choices=[4, 0], help="4 quantises the base to NF4 (default: 4 from 3B parameters, else 0)")
+    flag("--template", choices=["reference", "chat"], help="the authors' ### Human, or the tokenizer's (the default)")
+    flag("--num_experts", type=WHOLE, default=8, help="experts in each layer, E; 0 is plain QLoRA")
+    flag("--expert", choices=["adapter", "swiglu"], default="adapter", help="the paper's, or one that llama.cpp runs")
+    flag("--topk", type=COUNT, default=2, help="experts for each token, k")
+    flag("--adapter_dim", type=COUNT, default=64, help="an expert's inner width, r")
+    flag("--moe_scaling", type=REAL, default=1.0, help="multiplies the experts' output")
+    flag("--lora_r", type=WHOLE, default=64, help="LoRA's rank; 0 is no LoRA, and makes the default --lr 2e-3")
+    flag("--lora_alpha", type=REAL, default=16, help="LoRA's alpha")
+    flag = parser.section("training")
+    flag("--max_length", type=options.number(int, 2), help="longer examples are truncated (default: 2048)")
+    flag("--balance", choices=["update", "example"], default="update", help="even the load over a step, or an example")
+    flag("--balance_coef", type=REAL, default=1.0, help="weight of the load-balancing loss; the paper has 0.01")
+    flag("--optimizer", "--optim", dest="optim", choices=OPTIMIZERS, default="adamw_torch", metavar="NAME",
+         help=", ".join(OPTIMIZERS))
+    flag("--adam_beta2", type=SHARE, help="the optimizer's beta2 (default: 0.999 for AdamW, 0.99 for Lion)")
+    flag = parser.section("free")
+    flag("--epochs", type=POSITIVE, default=1.0, help="passes over the data, unless --steps is given")
+    flag("--batch_size", type=COUNT, default=4, help="examples per micro-batch on each rank")
+    flag("--pass_tokens", type=WHOLE, help="most tokens in a forward pass; 0 is no limit (default: GPU 4096, CPU 896)")
+    flag("--recompute", **BOOL, help="activation checkpointing (default: on if memory is short)")
+    flag("--show_examples", "--show_valid_examples", type=WHOLE, default=0, metavar="N",
+         help="answer this many validation prompts before and after training")
+    flag("--max_new_tokens", type=COUNT, default=256, help="most tokens in a generated answer")
+    flag("--temperature", type=REAL, default=0.0, help="sampling temperature; 0 is greedy")
+    flag("--top_p", type=SHARE, default=1.0, help="nucleus sampling; 1 is off")
+    flag = parser.section("once")
+    flag("--hub_cache", "--cache_dir", metavar="DIR", help="folder for the models that are downloaded")
+    flag("--bf16", **SWITCH, help="the same as --dtype bf16")
+    flag("--fp16", **SWITCH, help="the same as --dtype fp16")
+    # fmt: on
+
+
 def preset(args: Args) -> dict[str, Any]:
-    if args.experts_from:
-        return JOIN
     if args.generate:  # with an untrained --model, which is no demo
         return {}
-    return (SKILL if args.lora_r == 0 else {}) if args.data else DEMO
-
-
-def flags_of_join(args: Args, typed: set[str]) -> dict[str, Any]:
-    """What the skills settle."""
     if not args.data:
-        raise UserError("a join needs --data: requests of no skill, or the experts would answer those too")
-    if not options.trains(args):
-        raise UserError(f"there is no join in {args.out} yet: train it first, with neither --eval_only nor --generate")
-    skills = [skill["args"] for skill in read_skills(args.experts_from)]
-    flags = {name: skills[0][name] for name in [*SHARED, "expert", "lora_r"]}
-    flags |= dict(num_experts=len(skills) + 1, moe_scaling=1.0)
-    for name in typed & flags.keys():
-        if vars(args)[name] != flags[name]:
-            raise UserError(f"--experts_from sets --{name} {flags[name]}: leave that flag out")
-    bases = [args.model, *(skill["model"] for skill in skills if not common.is_gone(skill["model"]))]
-    if not any(bases):
-        raise UserError("the skills' base was a folder, and is not where it was: say where it is with --model")
-    return flags | dict(model=next(filter(None, bases)))
+        return DEMO
+    return NO_LORA if args.lora_r == 0 else {}
 
 
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
-    args, typed, given = build_parser().resolve(argv, preset, PAPER)
-    if args.experts_from and not options.find_checkpoint(args)[0]:  # a join that has begun needs its skills no more
-        vars(args).update(flags_of_join(args, typed))
-    if "experts_from" in typed and args.init_from:
-        raise UserError("--experts_from takes all of its weights from the skills: leave out --init_from")
-    if args.requests and len(args.requests) != len(args.experts_from or []):
-        raise UserError("--requests needs a file for each skill of --experts_from, in their order")
+    args, typed, _ = build_parser().resolve(argv, preset, PAPER)
+    settle_flags(args, typed)
+    return args
+
+
+def settle_flags(args: Args, typed: set[str]) -> None:
+    """Checks the flags, and fills in those that depend on others. `typed` are those on the command line."""
     args.model = args.model or "HuggingFaceTB/SmolLM2-135M"
     args.dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else args.dtype
     if "model" in typed and any(Path(args.model, name).exists() for name in (MODELING_FILE, common.EXPORT_TENSORS)):
@@ -2234,7 +1807,6 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--expert swiglu needs experts: raise --num_experts")
     if 0 < args.num_experts < args.topk:
         raise UserError(f"--topk {args.topk} is above --num_experts {args.num_experts}")
-    return args
 
 
 if __name__ == "__main__":

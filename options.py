@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from glob import escape, glob
 from pathlib import Path
@@ -99,6 +99,8 @@ class Parser(argparse.ArgumentParser):
         self.spellings = {ours: theirs for ours, *theirs in map(str.split, spellings.split(";"))}
         self.plumbing = plumbing.split()
         self.script = Path(script)
+        self.example = ""  # see `send_to_example`
+        self.moved = "(?!)"
         self.groups = {kind: self.add_argument_group(title) for kind, title in KINDS.items()}
         self.kinds: dict[str, str] = {}  # of each flag, by its name in `args`
         for name in self.plumbing:
@@ -150,7 +152,7 @@ class Parser(argparse.ArgumentParser):
 
     def section(self, kind: str) -> Callable[..., None]:
         def flag(name: str, *aliases: str, **settings: Any) -> None:
-            theirs = self.spellings.get(name, [])
+            theirs = [spelling for ours in (name, *aliases) for spelling in self.spellings.get(ours, [])]
             if settings.get("default") != "":
                 settings["type"] = not_empty(settings.get("type", str))
             added = self.groups[kind].add_argument(name, *aliases, *theirs, **settings)
@@ -166,6 +168,34 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(f"{names.split()[0]} {value} of the authors' code is not supported: {reason}")
 
         self.add_argument(*names.split(), type=check, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+    def send_to_example(self, name: str, flags: str) -> None:
+        """These `flags`, separated by commas and each perhaps with a value, belong to a script in examples/."""
+        self.example = name
+        self.moved = rf"(?<!\S)({'|'.join(flag.strip() for flag in flags.split(','))})(?![^\s=])"
+
+    def referral(self, reason: str, words: Sequence[str] | None) -> UserError:
+        """Gives the command that works or, with no `words`, the Python call."""
+        name = self.example
+        if words is None:
+            return UserError(f"{reason}: open it with `from nano_examples import {name}` and `{name}.load`")
+        file = Path(__file__).with_name("examples") / f"{name}.py"
+        program = [os.path.relpath(file)] if file.exists() else ["-m", f"nano_examples.{name}"]
+        return UserError(f"{reason}: run `{shlex.join(['torchrun', *program, *words])}`")
+
+    def find_moved(self, words: Iterable[str]) -> str | None:
+        found = re.search(self.moved, " ".join(word.replace("=", " ") for word in words))
+        return found[0] if found else None
+
+    def read(self, path: str | Path, is_own: bool, words: Sequence[str] | None) -> Saved:
+        """A checkpoint that this script can open. --init_from, which is not `is_own`, takes another script's too."""
+        saved = read_checkpoint(path)
+        has_moved_flag = self.find_moved(f"--{name} {value}" for name, value in saved["args"].items() if value)
+        if has_moved_flag or (is_own and saved["script"] == self.example):
+            raise self.referral(f"{path} is a run of the example {self.example}.py", words)
+        if is_own:
+            common.check_script(saved, path, [file.stem for file in scripts_of(self.script)])
+        return saved
 
     def error(self, message: str) -> NoReturn:
         if re.match("unrecognized arguments: [^-]", message):
@@ -188,23 +218,34 @@ class Parser(argparse.ArgumentParser):
         A typed flag beats the checkpoint's, then `paper`'s under --paper, then the `preset`'s, then the default.
         """
         words = self.words(argv)
-        defaults = vars(self.parse_args([]))
-        typed = self.typed(argv)
-        check_command(Args(**defaults | typed))
-        if typed.get("restart") and self.is_requeued(Path(typed.get("out", defaults["out"])), words):
-            del typed["restart"]
-        given = self.inherited(Args(**defaults | typed), typed) | typed
+        typed = self.checked_flags(argv)
+        given = self.inherited(self.with_defaults(typed), typed, words) | typed
 
-        so_far = Args(**defaults | given)  # enough to choose a preset by
+        so_far = self.with_defaults(given)  # enough to choose a preset by
         from_preset = preset(so_far) if is_demo(so_far) or not so_far.paper else {}
         from_paper = paper if so_far.paper else {}
-        args = Args(**defaults | from_preset | from_paper | given)
+        args = self.with_defaults(from_preset | from_paper | given)
 
         if is_demo(args) and args.val_data:
             raise UserError("--val_data needs --data: without it this is the demo")
         differing = {name: value for name, value in paper.items() if name not in given and vars(args)[name] != value}
         self.check_spellings(words, {} if "paper" in given else differing)
         return args, set(typed), set(given)
+
+    def with_defaults(self, flags: dict[str, Any]) -> Args:
+        return Args(**vars(self.parse_args([])) | flags)
+
+    def checked_flags(self, argv: Any) -> dict[str, Any]:
+        """The typed flags, if they make a command. A requeued job loses its --restart, so that it resumes."""
+        words = self.words(argv)
+        if flag := self.find_moved(words):
+            raise self.referral(f"{flag} belongs to the example {self.example}.py", words)
+        typed = self.typed(argv)
+        args = self.with_defaults(typed)
+        check_command(args)
+        if args.restart and self.is_requeued(Path(args.out), words):
+            del typed["restart"]
+        return typed
 
     def check_spellings(self, words: list[str], differing: dict[str, Any]) -> None:
         """`differing` has the authors' defaults, where this command takes others."""
@@ -228,12 +269,13 @@ class Parser(argparse.ArgumentParser):
         today = code_digest(self.script)
         return self.words(state["command"][1:]) == words and state.get("source", today) == today
 
-    def inherited(self, args: Args, typed: dict[str, Any]) -> dict[str, Any]:
+    def inherited(self, args: Args, typed: dict[str, Any], words: Sequence[str] = ()) -> dict[str, Any]:
         """The flags that a command takes from its checkpoint. `args` has only what was typed, and the defaults."""
         source, is_own = find_checkpoint(args)
         flags = {}
         if source:
-            saved = read_checkpoint(source, self.prog if is_own else None)
+            same_folder = ["--out", args.out] if is_own and "out" not in typed else []  # the defaults differ
+            saved = self.read(source, is_own, [*words, *same_folder])
             kinds = ["model", "training", "free"] if is_own or not trains(args) else ["model"]
             flags = {name: saved["args"].get(name, self.get_default(name)) for name in self.named(*kinds)}
             unaccumulated = Args(**flags | dict(grad_accum=1) | typed)
@@ -254,7 +296,7 @@ class Parser(argparse.ArgumentParser):
 
     def reopen(self, path: str | Path, model: str | Path | None, trust_remote_code: bool) -> tuple[Args, Saved]:
         """A checkpoint and its flags, for a script's load(). `model` is where its base model is now."""
-        saved = read_checkpoint(path, self.prog)
+        saved = self.read(path, is_own=True, words=None)
         stored = {name: value for name, value in saved["args"].items() if self.kinds.get(name) != "once"}
         args = Args(**vars(self.parse_args(["--dtype=fp32", f"--trust_remote_code={trust_remote_code}"])) | stored)
         self.warn_of_unknown_flags(saved, path)
@@ -265,9 +307,12 @@ class Parser(argparse.ArgumentParser):
             args.model = place(str(model))
         return args, saved
 
+    def code_digests(self) -> list[str]:
+        """Of this script's code, and of each script that it builds on, whose runs it opens too."""
+        return [code_digest(file) for file in scripts_of(self.script)]
+
     def is_edited(self, saved: Saved) -> bool:
-        today = code_digest(self.script)
-        return saved["notes"].get("source", today) != today
+        return saved["notes"].get("source") not in [None, *self.code_digests()]
 
     def warn_of_unknown_flags(self, saved: Saved, path: Any) -> None:
         if unknown := [f"--{name} {value}" for name, value in saved["args"].items() if name not in self.kinds]:
@@ -339,9 +384,22 @@ def check_new_start(args: Args) -> None:
 SHARED_FILES = ["common.py", "options.py", "run_folder.py", "stock_models.py", "readers.py"]
 
 
+def scripts_of(script: str | Path) -> list[Path]:
+    """A script, and then the files that it imports from its own folder or from ours, less the shared files."""
+    files = [Path(script)]
+    folders = Path(script).resolve().parent, Path(__file__).resolve().parent
+    for file in files:  # it grows meanwhile
+        for name in re.findall(r"^(?:import|from) (\w+)", file.read_text(encoding="utf-8"), re.M):
+            found = Path(getattr(sys.modules.get(name), "__file__", None) or "/")
+            is_new = found.name not in [*SHARED_FILES, *(known.name for known in files)]
+            if is_new and found.suffix == ".py" and found.resolve().parent in folders:
+                files.append(found)
+    return files
+
+
 def source_of(script: str | Path) -> dict[str, str]:
     """All of the code that a script needs, by file name."""
-    files = [Path(script), *(Path(__file__).with_name(name) for name in SHARED_FILES)]
+    files = [*scripts_of(script), *(Path(__file__).with_name(name) for name in SHARED_FILES)]
     return {file.name: file.read_text(encoding="utf-8") for file in files}
 
 

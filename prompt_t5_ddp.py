@@ -215,21 +215,102 @@ def factorise(prompt: Tensor, r: int) -> list[Tensor]:
 
 # ---- Training
 
-FEW_ROWS_STEPS = 60
+
+def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> None:
+    """`run` counts the steps, and keeps the log and the checkpoints."""
+    args = model.args
+    device = model.lm.device
+    weights = [weight for weight in model.parameters() if weight.requires_grad]  # A and B
+    optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
+    scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
+    run.start(optimizer, scaler)  # resumes, if --out has a checkpoint
+    keeps_last = "val" not in data.scored  # a very small table has no validation split to choose the best by
+    if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # the start is kept if training only does harm
+        metrics, merit = validate(model, tokenizer, data)
+        run.log(**metrics)
+        run.save_if_best(merit)
+    sampler = Sampler(data.training, args)
+    trees = label_trees(model, tokenizer)
+    stock_models.use_cpu_tricks(model, args)
+    if args.compile:
+        stock_models.compile_layers(model)
+    ddp = common.data_parallel(model)
+
+    batches = fetch(model, sampler, run.step + 1, trees)  # this rank's micro-batches
+    for step in run.steps():
+        lr = common.learning_rate(args, step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        # The summed loss is divided by the whole step's count of targets, so every token weighs the same.
+        ddp.train()
+        scored = common.total(sum(len(batch.targets) for batch in batches))  # `total` sums over the ranks
+        loss = torch.zeros((), device=device)
+        for micro, batch in enumerate(batches):
+            common.seed_dropout(args, step, micro)
+            with common.sync_gradients(ddp, micro == len(batches) - 1):
+                with common.autocast(args, device):
+                    part = ddp(batch) / scored
+                scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
+            loss += part.detach()
+        batches = fetch(model, sampler, step + 1, trees)  # while the device works
+
+        scaler.unscale_(optimizer)
+        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the step's one wait for the device
+        if finite:
+            scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        run.count(scored, finite)
+
+        if run.due(args.log_every):
+            run.log_training(loss, lr, grad_norm)
+        if run.due(args.eval_every):
+            metrics, merit = validate(model, tokenizer, data)
+            run.log(**metrics)
+            if not math.isfinite(merit):
+                raise run.diverged()
+            if not keeps_last:
+                run.save_if_best(merit)
+        if run.save_if_due() and keeps_last:
+            run.save_if_best(step)
 
 
 @common.entry_point()
 def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
+    """Chooses the job. Returns the scores, or nothing if the command evaluated nothing."""
     args = parse_args(argv)
     device = common.setup(args)
     run = run_folder.Run(args, build_parser(), argv)
-    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
+    model, tokenizer, data = prepare(run, device)
+    if args.generate:
+        return generate_file(model, tokenizer, args)
+    if args.export:
+        return export(model, run)
+    if args.eval_only:
+        return run.report(final_results(model, tokenizer, data))
+
+    plan_steps(args, data)
+    train(model, tokenizer, data, run)
+    if run.is_interrupted:
+        return {}
+    run.restore_best()
+    results = run.report(final_results(model, tokenizer, data))
+    export(model, run)
+    run.end()
+    return results
+
+
+def prepare(run: run_folder.Run, device: torch.device) -> tuple[PromptT5, Any, Data]:
+    """The model with its checkpoint's weights, the tokenizer, and the data if the job needs any."""
+    args = run.args
     args.dtype = common.choose_dtype(args, device, allow_fp16=False)  # T5 overflows in fp16
     tokenizer = stock_models.load_tokenizer(args.model, args, split_special_tokens=True)
     if options.trains(args) and not run.resuming:
         run.extra.pop("table", None)  # that of --init_from
     tasks = find_tasks(args, run.extra)
+    data = Data({}, {})
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, run.extra)
         run.check_data(about)
@@ -239,94 +320,21 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if args.prompt_init == "text" and args.enc_prompt_tokens and not run.saved:
         start_prompt(model, tokenizer, tasks)
     run.restore(model, tokenizer)
-    if args.generate:
-        return generate_file(model, tokenizer, args)
-    if args.export:
-        return export(model, run)
-    if args.eval_only:
-        return run.report(final_results(model, tokenizer, data))
+    return model, tokenizer, data
 
-    keeps_last = "val" not in data.scored  # there are too few rows to hold any out, and so none to choose by
-    if args.steps < 0 and keeps_last and args.epochs is None:
+
+FEW_ROWS_STEPS = 60
+
+
+def plan_steps(args: Args, data: Data) -> None:
+    """Fills in --steps and --eval_every, where they were left out."""
+    if args.steps < 0 and "val" not in data.scored and args.epochs is None:
         args.steps = FEW_ROWS_STEPS
     if args.steps < 0:
         rows = sum(len(examples.sources) for examples in data.training.values())
         args.steps = math.ceil((args.epochs or 10) * rows / common.global_batch(args))
     if args.eval_every is None:
         args.eval_every = max(args.steps // 25, 25)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
-    scaler = common.grad_scaler(args, device)
-    run.start(optimizer, scaler)
-    if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # kept if training only does harm
-        metrics, merit = validate(model, tokenizer, data)
-        run.log(**metrics)
-        if run.is_best(merit):
-            run.save_best()
-    sampler = Sampler(data.training, args)
-    ranked = {name: task for name, task in tasks.items() if is_ranked(task, args)}
-    trees = {name: label_tree(encode_labels(task, tokenizer, args), model) for name, task in ranked.items()}
-    stock_models.use_cpu_tricks(model, args)
-    if args.compile:
-        stock_models.compile_layers(model)
-    ddp = common.data_parallel(model)
-
-    batches = fetch(model, sampler, run.step + 1, trees)
-    for step in run.steps():
-        lr = common.learning_rate(args, step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
-        ddp.train()
-        scored = common.total(sum(len(batch.targets) for batch in batches))
-        loss = torch.zeros((), device=device)
-        for micro, batch in enumerate(batches):
-            common.seed_dropout(args, step, micro)
-            with common.sync_gradients(ddp, micro == len(batches) - 1):
-                with common.autocast(args, device):
-                    part = ddp(batch) / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += part.detach()
-        batches = fetch(model, sampler, step + 1, trees)  # while the device works
-
-        scaler.unscale_(optimizer)
-        grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
-        if finite:
-            scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        run.count(scored, finite)
-
-        if run.skips == run_folder.MAX_SKIPS:
-            raise run.diverged()
-        if run.due(args.log_every):
-            run.log_training(loss, lr, grad_norm)
-        if run.due(args.eval_every):
-            metrics, merit = validate(model, tokenizer, data)
-            run.log(**metrics)
-            if not math.isfinite(merit):
-                raise run.diverged()
-            if not keeps_last and run.is_best(merit):
-                run.save_best()
-        stop = common.interrupted()
-        is_last = stop or run.is_at_end or run.out_of_patience
-        if is_last or (finite and run.due(args.save_every)):
-            run.save()
-            if keeps_last and run.is_best(step):
-                run.save_best()
-        if stop:
-            say(f"stopped and saved at step {step}; the same command resumes")
-            return {}
-        if run.out_of_patience:
-            break
-
-    run.restore_best()
-    results = run.report(final_results(model, tokenizer, data))
-    export(model, run)
-    run.end()
-    return results
 
 
 def start_prompt(model: PromptT5, tokenizer: Any, tasks: dict[str, Task]) -> None:
@@ -449,6 +457,13 @@ def label_tree(labels: list[list[int]], model: PromptT5) -> LabelTree:
     nodes, real = readers.pad([[number[prefix] for prefix in path] for path in paths], 0)
     arrays = inputs, sees.sum(1) - 1, sees, nodes, readers.pad(labels, 0)[0], real
     return LabelTree(*(common.to_device(array, model.lm.device) for array in arrays))
+
+
+def label_trees(model: PromptT5, tokenizer: Any) -> dict[str, LabelTree]:
+    """Of the tasks whose classes are ranked."""
+    args = model.args
+    tasks = {name: task for name, task in find_tasks(args, model.extra).items() if is_ranked(task, args)}
+    return {name: label_tree(encode_labels(task, tokenizer, args), model) for name, task in tasks.items()}
 
 
 def is_ranked(task: Task, args: Args) -> bool:

@@ -35,12 +35,13 @@ from options import Parser, trains
 # ---- The run: its folder, its log and how far it has come
 
 MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
+LOG = "metrics.jsonl"
 SNAPSHOTS = "step_" + "[0-9]" * 8 + ".pt"
 EARLIER_BESTS = "best_" + "[0-9]" * 8 + ".pt"  # what best.pt was, each time that the run had ended
 CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS, EARLIER_BESTS]
 PREDICTIONS = [f"{split}_predictions.{kind}" for split in ("train", "val", "test") for kind in ("txt", "jsonl")]
 SCORES = ["results.json", "signatures.txt", *PREDICTIONS]
-WRITTEN = [*CHECKPOINTS, *SCORES, "evaluations.jsonl", "metrics.jsonl", "config.json", "export", common.STATE_FILE]
+WRITTEN = [*CHECKPOINTS, *SCORES, "evaluations.jsonl", LOG, "config.json", "export", common.STATE_FILE]
 LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
 
 
@@ -135,7 +136,7 @@ class Run:
     """Finds the checkpoint that a command starts from, guards --out, and logs and saves when the loop says so.
 
     A script calls `check_data`, `restore` and `start`, in that order. Its loop then goes through `steps`, and
-    `end` comes last. `save` writes what `resume` takes up, but for the weights, which are `restore`'s.
+    `end` comes last. `restore` loads a checkpoint's weights, and `resume` loads the rest of what `save` wrote.
     """
 
     # The command
@@ -178,7 +179,8 @@ class Run:
     # How far the loop has come
     step = 0
     ahead = 0  # steps of the schedule that it has leapt over, so that the run ends that much sooner
-    skips = 0  # updates in a row with a non-finite gradient
+    skips = 0  # steps in a row with a non-finite gradient
+    is_interrupted = False  # by SIGTERM or Ctrl-C
     best = -math.inf  # of the validation scores
     stale = 0  # validations in a row without a gain
     clock = 0.0  # when the log had its last row
@@ -221,6 +223,7 @@ class Run:
                 elif args.eval_only:
                     self.claim_for_scores()
         self.out = common.gather([self.out])[0]
+        args.out = str(self.out)  # a temporary folder, if --out can't take the scores
 
     # ---- Before anything is written
 
@@ -346,6 +349,11 @@ class Run:
         if name in self.typed:
             raise UserError(f"--{name} {reason}: leave it out")
 
+    def referral(self, reason: str) -> UserError:
+        """This command is one for the script's example."""
+        same_folder = ["--out", self.args.out] if self.resuming and "out" not in self.typed else []
+        return self.parser.referral(reason, [*self.command[1:], *same_folder])
+
     def check_data(self, about: dict[str, Any]) -> None:
         """`about` is what a script's `load_data` says of the data. These keys count here:
 
@@ -438,7 +446,19 @@ class Run:
             say(f"the run ended at step {self.step}, so nothing is trained: raise {flags}, or {self.how_to_start_anew}")
         else:
             trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
-            say(f"training {trained:,} parameters for {args.steps:,} updates in {args.dtype}")
+            say(f"training {trained:,} parameters for {args.steps:,} steps in {args.dtype}")
+            if not self.resuming:
+                self.name_other_defaults()
+
+    def name_other_defaults(self) -> None:
+        """One flag, such as --paper, may change the defaults of others."""
+        flags = []
+        for name in self.parser.named("model", "training", "free"):
+            value = vars(self.args)[name]
+            if name not in self.typed and value != self.parser.get_default(name):
+                flags += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+        if flags:
+            say(f"defaults for this kind of run: {' '.join(flags)}")
 
     def resume(self) -> None:
         args = self.args
@@ -483,23 +503,40 @@ class Run:
         return all(new.get(name) == old[name] for old, new in pairs for name in old if name != "lr")
 
     def prepare_folder(self) -> None:
-        """Make it the folder of a run at this step. What that would replace is first set aside."""
-        log = self.out / "metrics.jsonl"
-        rows = [row for row in read_log(log) if self.is_same and row["step"] <= self.step]
-        texts = {log.name: "".join(map(json_line, rows))}
-        is_cut = log.exists() and log.read_bytes() != texts[log.name].encode()
-        if not (self.is_same and self.is_finished and (self.out / "config.json").exists()):
-            texts |= self.source_code | {"config.json": self.describe()}
+        """Makes --out the folder of a run at this step."""
+        texts = self.texts_to_write()
+        self.set_aside_replaced(texts)
+        self.record_start()
+        for name, text in texts.items():
+            with common.atomic(self.out / name) as written:
+                written.write(text.encode())
+        self.note_as_written(self.out / name for name in texts if name != LOG)
+        if self.loaded_from and self.resuming and not self.is_same:
+            self.bring_along(self.loaded_from.with_name("best.pt"))
 
-        replaced = self.files(name for name in texts if name != log.name)
+    def texts_to_write(self) -> dict[str, str]:
+        """By file name: the log up to this step and, if the run trains, its source and its config."""
+        rows = [row for row in read_log(self.out / LOG) if self.is_same and row["step"] <= self.step]
+        texts = {LOG: "".join(map(json_line, rows))}
+        if self.is_same and self.is_finished and (self.out / "config.json").exists():
+            return texts
+        return texts | self.source_code | {"config.json": self.describe()}
+
+    def set_aside_replaced(self, texts: dict[str, str]) -> None:
+        """Whatever those `texts` or this run's saves would replace goes to earlier/ first."""
+        log = self.out / LOG
+        is_log_cut = log.exists() and log.read_bytes() != texts[LOG].encode()
+        replaced = self.files(name for name in texts if name != LOG)
         is_same_code = self.is_same and self.state.get("source") == self.code
         would_be_lost = [file for file in replaced if not (is_same_code and self.is_untouched(file))]
         moved = [file for file in self.files(CHECKPOINTS) if not self.goes_on_with(file)]
         if moved or not self.state:  # they were made from those, or by someone else
             moved += self.files([*SCORES, "export"])
-        if moved or would_be_lost or is_cut:
-            self.set_aside(moved, copied=self.files([*self.source_code, "config.json", log.name, common.STATE_FILE]))
+        if moved or would_be_lost or is_log_cut:
+            self.set_aside(moved, copied=self.files([*self.source_code, "config.json", LOG, common.STATE_FILE]))
 
+    def record_start(self) -> None:
+        """A run that had ended keeps a copy of its best weights when it trains further."""
         state = self.state if self.is_own_run else self.first_state()
         if not self.is_finished:
             best = self.out / "best.pt"
@@ -508,12 +545,6 @@ class Run:
             state["source"] = self.code
             state["phase"] = "training" if state["phase"] == "training" else "extended"
         self.record(state)
-        for name, text in texts.items():
-            with common.atomic(self.out / name) as written:
-                written.write(text.encode())
-        self.note_as_written(self.out / name for name in texts if name != log.name)
-        if self.loaded_from and self.resuming and not self.is_same:
-            self.bring_along(self.loaded_from.with_name("best.pt"))
 
     @property
     def is_own_run(self) -> bool:
@@ -555,7 +586,7 @@ class Run:
     # ---- The loop
 
     def steps(self) -> Iterator[int]:
-        """The updates still to make. Meanwhile SIGTERM and Ctrl-C only ask for a stop: see `common.interrupted`."""
+        """The steps still to make. They end early after --patience runs out, or after SIGTERM or Ctrl-C."""
         if self.is_finished:
             return
         schedule = range(self.step + self.ahead + 1, self.args.steps + 1)
@@ -565,6 +596,8 @@ class Run:
                 if place > self.step + self.ahead:  # or the loop has leapt over it
                     self.step += 1
                     yield self.step
+                if self.is_interrupted or self.out_of_patience:
+                    return
 
     @property
     def is_at_end(self) -> bool:
@@ -578,8 +611,11 @@ class Run:
         return self.is_at_end or (every > 0 and self.step % every == 0)
 
     def count(self, tokens: float, finite: bool) -> None:
+        """Records a step: the input tokens that it read, and whether its gradient was finite."""
         self.tokens += tokens
         self.skips = 0 if finite else self.skips + 1
+        if self.skips == MAX_SKIPS:
+            raise self.diverged()
 
     def diverged(self) -> UserError:
         problem = f"the gradient or the validation loss is non-finite at step {self.step}"
@@ -592,6 +628,24 @@ class Run:
         self.best = max(self.best, float(score))
         return self.stale == 0
 
+    def save_if_best(self, score: float) -> None:
+        """Writes best.pt if this validation score is the highest yet."""
+        if not math.isfinite(score):
+            raise self.diverged()
+        if self.is_best(score):
+            self.save_best()
+
+    def save_if_due(self) -> bool:
+        """Writes last.pt each --save_every steps, and before the loop ends for any reason. Returns whether it did."""
+        self.is_interrupted = common.interrupted()
+        is_last = self.is_interrupted or self.is_at_end or self.out_of_patience
+        is_due = is_last or (not self.skips and self.due(self.args.save_every))
+        if is_due:
+            self.save()
+        if self.is_interrupted:
+            say(f"stopped and saved at step {self.step}; the same command resumes")
+        return is_due
+
     def restart_clock(self) -> None:
         self.clock = time.perf_counter()
         self.tokens = 0.0
@@ -600,7 +654,7 @@ class Run:
         """To the console, to metrics.jsonl and, if asked, to TensorBoard."""
         numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
         say(" | ".join([f"step {self.step}", *(f"{name} {value:.5g}" for name, value in numbers.items())]))
-        self.append("metrics.jsonl", dict(step=self.step) | row)
+        self.append(LOG, dict(step=self.step) | row)
         if self.board:
             for name, value in numbers.items():
                 self.board.add_scalar(name, value, self.step)
@@ -820,6 +874,16 @@ def literal(text: Any) -> str:
     return repr(text).replace("`", r"\x60")
 
 
+def script_in_card(run: Run) -> dict[str, str]:
+    """For a model card's code: the line that `imports` the run's script, and the name of that `script` there."""
+    name = run.parser.prog
+    if not run.args.export and run.parser.script.parent.name in ("examples", "nano_examples"):
+        return dict(imports=f"from nano_examples import {name}", script=name)  # a run's own export/ has no source
+    if name.isidentifier():
+        return dict(imports=f"import {name}", script=name)
+    return dict(imports=f"import importlib\n\nscript = importlib.import_module({literal(name)})", script="script")
+
+
 def public_name(place: str) -> str:
     """A Hub id as it is, and a local path without its folders."""
     return Path(place).name if os.path.isabs(place) else place
@@ -830,14 +894,15 @@ def scores_of(run: Run) -> dict[str, Any]:
     weights = run.weights
     logs = Path(weights["weights"]).parent
     trained_by = run.notes.get("source", run.code)
+    todays = run.parser.code_digests()
     scores = {}
-    for row in read_log(logs / "metrics.jsonl"):
-        if row["step"] == weights["step"] and "val_loss" in row and trained_by == run.code:
+    for row in read_log(logs / LOG):
+        if row["step"] == weights["step"] and "val_loss" in row and trained_by in todays:
             scores = row | dict(val_bleu=None)  # that one was greedy, and of a sample
     for row in read_log(logs / "evaluations.jsonl"):
         is_of_weights = row["step"] == weights["step"] and row.get("weights_id") == weights["weights_id"]
         is_own_data = row.get("end_of_training") or row.get("as_trained")
-        if is_of_weights and is_own_data and row.get("source", trained_by) == run.code:
+        if is_of_weights and is_own_data and row.get("source", trained_by) in todays:
             scores = row["results"]
     return {name: value for name, value in scores.items() if isinstance(value, float)}
 

@@ -231,38 +231,16 @@ class Average:
 # ---- Training
 
 
-@common.entry_point()
-def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
-    """Returns the scores, or nothing if the command scored nothing."""
-    args = parse_args(argv)
-    device = common.setup(args)
-    run = run_folder.Run(args, build_parser(), argv)
-    args.out = str(run.out)  # a temporary folder, where --out can't take the scores
-    config = build_config(args, run.extra)
-    args.dtype = common.choose_dtype(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
-    tokenizer = build_tokenizer(args, run.extra)
-    if not (args.generate or args.export):
-        data, about = load_data(args, tokenizer, is_new=not run.resuming)
-        run.check_data(about)
-        args.truncate_from = about.get("truncate_from", args.truncate_from)  # left out, it goes by the data
-        if "headroom" in about:
-            run.extra["headroom"] = about["headroom"]
-    model = build_model(args, config, tokenizer, run.extra).to(device)
-    run.restore(model, tokenizer)
-    if not (options.trains(args) and run.resuming):
-        restore_average(model, run.saved)
-    if args.generate:
-        return generate_file(model, tokenizer, args)
-    if args.export:
-        return export(model, tokenizer, run)
-    if args.eval_only:
-        return run.report(final_results(model, tokenizer, data))
-
+def train(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs], run: run_folder.Run) -> None:
+    """`run` counts the steps, and keeps the log and the checkpoints."""
+    args = model.args
+    device = model.lm.device
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = build_optimizer(model, weights)
+    optimizer = build_optimizer(model, weights)  # AdamW, or Muon for a built-in model
     average = Average(weights, args.average)
-    scaler = common.grad_scaler(args, device)
-    run.start(optimizer, scaler, **{f"mean {i}": mean for i, mean in enumerate(average.means)})
+    scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
+    means = {f"mean {i}": mean for i, mean in enumerate(average.means)}
+    run.start(optimizer, scaler, **means)  # resumes, if --out has a checkpoint
     if stock_models.should_recompute(model.lm, args.max_tokens, args):
         model.lm.activation_checkpointing_enable()
     stock_models.use_cpu_tricks(model, args)
@@ -270,28 +248,28 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)
 
-    batches = fetch(model, data["train"], run.step + 1)
+    batches = fetch(model, data["train"], run.step + 1)  # this rank's micro-batches
     for step in run.steps():
         lr = common.learning_rate(args, step)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
-        # The loss is a sum divided by the whole update's count, so each token weighs the same wherever it fell.
+        # The summed loss is divided by the whole step's count of targets, so every token weighs the same.
         ddp.train()
-        scored = common.total(sum(len(batch.targets) for batch in batches))
+        scored = common.total(sum(len(batch.targets) for batch in batches))  # `total` sums over the ranks
         loss = torch.zeros((), device=device)
         for micro, batch in enumerate(batches):
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
                     part = ddp(batch) / scored
-                scaler.scale(part * common.world()).backward()  # DDP averages over ranks
+                scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
             loss += part.detach()
         batches = fetch(model, data["train"], step + 1)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
-        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the update's one wait for the device
+        finite = bool(grad_norm.isfinite())  # the same on all ranks, and the step's one wait for the device
         if finite:
             scaler.step(optimizer)
             average.update(step)
@@ -299,33 +277,25 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         optimizer.zero_grad()
         run.count(scored, finite)
 
-        if run.skips == run_folder.MAX_SKIPS:
-            raise run.diverged()
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
         if run.due(args.eval_every):
             with average.in_place_of_weights():  # so best.pt has the average too
                 metrics, merit = validate(model, tokenizer, data["val"])
                 run.log(**metrics)
-                if not math.isfinite(merit):
-                    raise run.diverged()
-                if run.is_best(merit):
-                    run.save_best()
-        stop = common.interrupted()
-        is_last = stop or run.is_at_end or run.out_of_patience
-        if is_last or (finite and run.due(args.save_every)):
-            run.save()
-        if stop:
-            say(f"stopped and saved at step {step}; the same command resumes")
-            return {}
-        if run.out_of_patience:
-            break
+                run.save_if_best(merit)
+        run.save_if_due()
 
-    run.restore_best()
-    results = run.report(final_results(model, tokenizer, data))
-    export(model, tokenizer, run)
-    run.end()
-    return results
+
+def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
+    """This rank's micro-batches for an update."""
+    count = common.global_batch(model.args)
+    return [make_batch(model, data, position) for position in common.share(range((step - 1) * count, step * count))]
+
+
+def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
+    rng = np.random.default_rng([model.args.seed, position, 2])
+    return model.collate([data.get(i, rng) for i in data.batches[position]])
 
 
 def build_optimizer(model: Seq2Seq, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -341,15 +311,48 @@ def build_optimizer(model: Seq2Seq, weights: list[nn.Parameter]) -> torch.optim.
     return stock_models.Muon([dict(params=list(matrices), muon=True), dict(params=rest)], **settings)
 
 
-def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
-    """This rank's micro-batches for an update."""
-    count = common.global_batch(model.args)
-    return [make_batch(model, data, position) for position in common.share(range((step - 1) * count, step * count))]
+@common.entry_point()
+def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
+    """Chooses the job. Returns the scores, or nothing if the command evaluated nothing."""
+    args = parse_args(argv)
+    device = common.setup(args)
+    run = run_folder.Run(args, build_parser(), argv)
+    model, tokenizer, data = prepare(run, device)
+    if args.generate:
+        return generate_file(model, tokenizer, args)
+    if args.export:
+        return export(model, tokenizer, run)
+    if args.eval_only:
+        return run.report(final_results(model, tokenizer, data))
+
+    train(model, tokenizer, data, run)
+    if run.is_interrupted:
+        return {}
+    run.restore_best()
+    results = run.report(final_results(model, tokenizer, data))
+    export(model, tokenizer, run)
+    run.end()
+    return results
 
 
-def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
-    rng = np.random.default_rng([model.args.seed, position, 2])
-    return model.collate([data.get(i, rng) for i in data.batches[position]])
+def prepare(run: run_folder.Run, device: torch.device) -> tuple[Seq2Seq, Any, dict[str, Pairs]]:
+    """The model with its checkpoint's weights, the tokenizer, and the data if the job needs any."""
+    args = run.args
+    config = build_config(args, run.extra)
+    args.dtype = common.choose_dtype(args, device, allow_fp16="t5" not in config.model_type)  # T5 overflows in fp16
+    tokenizer = build_tokenizer(args, run.extra)
+    data: dict[str, Pairs] = {}
+    if not (args.generate or args.export):
+        data, about = load_data(args, tokenizer, is_new=not run.resuming)
+        run.check_data(about)
+        args.truncate_from = about.get("truncate_from", args.truncate_from)  # left out, it goes by the data
+        if "headroom" in about:
+            run.extra["headroom"] = about["headroom"]
+    model = build_model(args, config, tokenizer, run.extra).to(device)
+    run.restore(model, tokenizer)
+    if not (options.trains(args) and run.resuming):
+        restore_average(model, run.saved)
+    return model, tokenizer, data
 
 
 # ---- Examples: pairs, and chunks of plain text
@@ -1138,7 +1141,7 @@ def build_parser() -> options.Parser:
     parser.set_defaults(steps=4000, log_every=100, eval_every=1000, save_every=1000, eval_batch_size=64)
     # fmt: off
     flag = parser.section("model")
-    flag("--config", type=options.place, help="an architecture to start at random, in place of --size")
+    flag("--model_cfg", "--config", dest="config", type=options.place, help="a model config, to train from scratch")
     flag("--size", choices=SIZES, default="small", help="of the built-in Transformer, which has the table SCRATCH")
     flag("--tokenizer", type=options.place, help="left out, the model's, or a new BPE")
     flag("--vocab_size", type=options.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
@@ -1157,7 +1160,8 @@ def build_parser() -> options.Parser:
     flag("--label_smoothing", type=SHARE, default=0.1, help="in training only")
     flag("--temperature", type=POSITIVE, default=1.0, help="multiplies the logits in the loss; it is not for sampling")
     flag("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
-    flag("--optim", "--optimizer", type=str.lower, choices=["adam", "muon"], default="adam", help="muon from scratch")
+    flag("--optimizer", "--optim", dest="optim", type=str.lower, choices=["adam", "muon"], default="adam",
+         help="a built-in size has muon")
     flag("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
     flag("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
     flag("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")

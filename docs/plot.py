@@ -20,7 +20,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+ROOT = Path(__file__).parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 
 
 def flags(run: Path) -> dict:
@@ -65,13 +66,13 @@ def curves(*runs: Path) -> None:
 
 def recall(*runs: Path) -> None:
     """Accuracy against length, of the test split if there is one, and of each of its files if it has several."""
-    import rmt_lm
+    import rmt_qa
 
     _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
 
     def draw(run: Path, key: str, label: str, style: str) -> int:
         args, scores = flags(run), results(run)
-        size = rmt_lm.segment_length(Namespace(**dict(memory="paper", overlap=0) | args))
+        size = rmt_qa.segment_length(Namespace(**dict(memory="paper", overlap=0) | args))
         matches = filter(None, (re.fullmatch(rf"{key}(?:_at_(\d+))?", name) for name in scores))
         points = sorted((int(match[1] or args["max_n_segments"]) * size, scores[match[0]]) for match in matches)
         axes.semilogx(*zip(*points, strict=True), style, label=label)
@@ -94,19 +95,19 @@ def writes(run: Path) -> None:
     """Where the memory changes in two validation texts of 128,000 tokens, beside where their facts are."""
     import torch
 
-    import rmt_lm
+    import rmt_qa
 
-    model, tokenizer = rmt_lm.load(run)
+    model, tokenizer = rmt_qa.load(run)
     model.args.eval_only = True
     model.args.out = str(run)
-    questions: Any = rmt_lm.load_data(model.args, tokenizer, {})[0]["val"]
+    questions: Any = rmt_qa.load_data(model.args, tokenizer, {})[0]["val"]
     S = model.segment_length
     picks = questions.by_length[[len(questions.records) * k // 4 for k in (1, 3)]]
     _, panels = plt.subplots(len(picks), figsize=(8, 2.6), sharex=True, layout="constrained")
     for i, axes in zip(picks, panels, strict=True):
         text = questions.text(i, 128_000, [i, 3])
         facts = [fact.start for fact in text.facts]
-        reader = rmt_lm.Reader(model)
+        reader = rmt_qa.Reader(model)
         changes = []
         for segment in torch.tensor(text.tokens(0, text.length)).split(S):
             before = reader.memory
@@ -125,8 +126,8 @@ def experts(*paths: Path) -> None:
     """For each run and each file of records, the load that its first 20 put on each expert."""
     import torch
 
-    import common
     import moe_sft
+    import moe_skills
     import readers
 
     runs = [path for path in paths if path.is_dir()]
@@ -134,10 +135,8 @@ def experts(*paths: Path) -> None:
     size = 3 * len(files), 2.4 * len(runs)
     figure, rows = plt.subplots(len(runs), len(files), figsize=size, sharey=True, layout="constrained", squeeze=False)
     for run, panels in zip(runs, rows, strict=True):
-        args, saved = moe_sft.build_parser().reopen(run, None, False)
-        template = moe_sft.build_template(args, saved["extra"])
-        model = moe_sft.build_model(args, moe_sft.build_config(args), torch.device("cpu"))
-        common.restore(model, template.tokenizer, saved)
+        args, saved = moe_skills.build_parser().reopen(run, None, False)
+        model, template = moe_sft.rebuild(args, saved, torch.device("cpu"))
         for file, axes in zip(files, panels, strict=True):
             records = itertools.islice(readers.read_rows(readers.Files([file]), moe_sft.COLUMNS), 20)
             data = [
@@ -145,7 +144,7 @@ def experts(*paths: Path) -> None:
             ]
             image = show_load(axes, np.array(moe_sft.evaluate(model, data, "val")["val_expert_load"]).T)  # (E, layers)
             axes.set(title=file.stem)
-        names = moe_sft.skill_names(args) if args.experts_from else range(args.num_experts)
+        names = moe_skills.skill_names(args) if args.experts_from else range(args.num_experts)
         panels[0].set(ylabel=f"expert of {run.name}", yticks=range(len(names)), yticklabels=names)
     figure.supxlabel("layer", fontsize=10)
     explain_load(figure, image, rows)

@@ -759,8 +759,6 @@ class Template:
     If it writes a1 otherwise once a later turn follows, as when it drops old reasoning, the two are separate examples.
     """
 
-    BLOCK = 8  # answers: see `write_in_blocks`
-
     def __init__(self, tokenizer: Any, source: str, today: str) -> None:
         """`source` is the template's Jinja text. Some print the date, which must not change while a run lasts."""
         if tokenizer.eos_token is None:
@@ -895,18 +893,11 @@ class Template:
         if chat.messages[0].role == "corpus":
             text = self.escape(chat.messages[0].text)
             return [f"{self.tokenizer.bos_token or ''}{OPEN}{text}{self.tokenizer.eos_token}{CLOSE}"]
-        turns = [i for i, message in enumerate(chat.messages) if i and is_learned(message)]
-        texts = []
-        if len(turns) > self.BLOCK:
-            with suppress(Exception):  # a template may raise anything at a part of a chat
-                texts = self.write_in_blocks(chat, turns, most)
-        texts = texts or self.write_turns(chat, turns, most)
-        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
-
-    def write_turns(self, chat: Chat, turns: Sequence[int], most: float = math.inf) -> list[str]:
         texts: list[str] = []
         written = ""  # the last text, without its marks
-        for i in turns:
+        for i, message in enumerate(chat.messages):
+            if i == 0 or not is_learned(message):
+                continue
             prompt, answer = self.exchange(chat._replace(messages=chat.messages[: i + 1]))
             if not texts or not prompt.startswith(written):
                 texts.append("")
@@ -915,26 +906,7 @@ class Template:
             written = prompt + answer
             if len(written) > most:
                 break
-        return texts
-
-    def write_in_blocks(self, chat: Chat, turns: list[int], most: float) -> list[str]:
-        """`write_turns` renders all that came before each turn. Here a block has only the answer before it.
-
-        Gives nothing unless the blocks add up to the template's own rendering of the whole.
-        """
-        first, *blocks = common.chunks(turns, self.BLOCK)
-        (text,) = self.write_turns(chat, first)
-        opening = chat.messages[: turns[0]]
-        last = first[-1]
-        for block in blocks:
-            if len(text) > most:
-                break
-            part = chat._replace(messages=opening + chat.messages[last : block[-1] + 1])
-            (more,) = self.write_turns(part, [len(opening) + i - last for i in [last, *block]])
-            text += more.split(CLOSE, 1)[1]
-            last = block[-1]
-        whole = "".join(self.exchange(chat._replace(messages=chat.messages[: last + 1])))
-        return [text] if re.sub(f"[{OPEN}{CLOSE}]", "", text) == whole else []
+        return [text.replace(" " + OPEN, OPEN + " ") for text in texts]  # a word's token has the space before it
 
     def encode(self, texts: list[str]) -> list[Example]:
         """What follows the last answer is left out. No special token is added, so there is never a second BOS."""

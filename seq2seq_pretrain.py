@@ -82,7 +82,7 @@ class Seq2Seq(nn.Module):
         if self.args.temperature != 1:
             logits = logits * self.args.temperature  # times, not divided by, as in Hao et al.'s code
         smoothing = self.args.label_smoothing if self.training else 0.0
-        return CrossEntropy.apply(logits, batch.targets, smoothing)
+        return F.cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=smoothing)
 
     def collate(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
         padding = self.lm.config.pad_token_id
@@ -99,27 +99,6 @@ class Seq2Seq(nn.Module):
         scored = np.flatnonzero(real)  # (N,)
         arrays = source, mask, shifted, scored, target[real]
         return Batch(*(common.to_device(array, self.lm.device) for array in arrays))
-
-
-class CrossEntropy(torch.autograd.Function):
-    """F.cross_entropy with label smoothing, summed. That makes three (N, V) tensors for its gradient, and this none."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        log_p = logits.log_softmax(-1)  # (N, V)
-        ctx.save_for_backward(log_p, targets)
-        ctx.smoothing = smoothing
-        loss = (1 - smoothing) * F.nll_loss(log_p, targets, reduction="sum")
-        return loss - smoothing * log_p.mean(1).sum() if smoothing else loss
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
-        """The probabilities, less the smoothed targets."""
-        log_p, targets = ctx.saved_tensors
-        N, V = log_p.shape
-        grad = log_p.exp_().sub_(ctx.smoothing / V)
-        grad.scatter_add_(1, targets[:, None], grad.new_full((N, 1), ctx.smoothing - 1))
-        return grad.mul_(scale), None, None
 
 
 class TokenBatches:

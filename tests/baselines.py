@@ -69,8 +69,7 @@ class Case:
 
     def without_cpu_tricks(self, turn):
         with mock.patch.object(stock_models, "use_cpu_tricks"), mock.patch.object(common, "keep_freed_memory"):
-            with mock.patch.object(moe_sft, "sort_on_cpu"):
-                self.ours(turn)
+            self.ours(turn)
 
     def ours(self, turn):
         """The script runs as a user runs it. We listen in where its loop fetches, starts and asks whether to stop."""
@@ -159,7 +158,7 @@ class RMT(Case):
             peer=partial(self.baseline, self.peer, True),
         )
         self.tokenizer = rmt_lm.build_tokenizer(self.args)
-        self.data = rmt_lm.load_data(self.args, self.tokenizer, {})[0]["train"]
+        self.data = rmt_lm.load_data(self.args, self.tokenizer, 112)[0]["train"]
         self.example = torch.tensor(self.data.tokens[None, : 2 * 112 + 1], dtype=torch.long, device=DEVICE)
 
     def probe(self, model):

@@ -1,5 +1,6 @@
 """Tiny models and data, made afresh for each test session."""
 
+import gc
 import os
 import platform
 import shutil
@@ -18,6 +19,7 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and workers shar
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each full collection would go through all of the libraries' objects
     for item in items:
         if "cuda" in item.keywords and item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))

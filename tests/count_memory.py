@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 import common
 import moe_sft
+import moe_skills
 import rmt_lm
 import stock_models
 
@@ -101,13 +103,13 @@ def cast_in_place(module, function, recurse=True):
 def moe_update(args):
     config = moe_sft.build_config(args)
     quantised, args.bits = moe_sft.base_bits(args, config), 0
-    args.experts_from = args.expert == "swiglu"  # JOIN, on requests of no skill, which cost the most
-    model = moe_sft.build_model(args, config, torch.device("cpu"))
+    is_join = args.expert == "swiglu"  # JOIN, on requests of no skill, which cost the most
+    model = moe_sft.build_model(args, config, torch.device("cpu"), False, moe_skills.Joined if is_join else moe_sft.MoE)
     if stock_models.should_recompute(model.lm, 4 * 512, args):
         model.lm.activation_checkpointing_enable()
     tokens = np.ones(512, int)
-    example = moe_sft.Example(tokens, tokens > 0, np.full(512, args.num_experts - 1))
-    batch = moe_sft.collate([example] * args.batch_size, torch.device("cpu"))
+    example = moe_skills.Conversation(tokens, tokens > 0, np.full(512, args.num_experts - 1))
+    batch = (moe_skills if is_join else moe_sft).collate([example] * args.batch_size, torch.device("cpu"))
     matrices = {weight for weight in moe_sft.backbone(model.lm).layers.parameters() if weight.ndim == 2}
     return model, lambda: sum(model(batch)[:2]), matrices & model.stock if quantised else set()
 

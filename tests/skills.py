@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import peft
 import sacrebleu
@@ -29,7 +30,7 @@ NEW_TOKENS = dict(translate=32, german=40, other=32)
 EXACT = ["topics", "stories", "ends"]  # a model this small solves no maths, so that has only its loss
 ROLES = dict(user="prompt", assistant="completion")
 EXPERT = "--expert swiglu --num_experts 1 --lora_r 0"
-LORA = "--num_experts 0 --lora_r 11 --lora_alpha 22 --lr 2e-3 --schedule linear"  # 3.4M weights, as an expert has 3.3M
+LORA = "--expert adapter --num_experts 0 --lora_r 11 --lora_alpha 22"  # 3.4M weights, as an expert has 3.3M
 MERGES = [("cat", 1 / 6, None), ("cat", 1 / 3, None), ("cat", 0.5, None), ("ties_svd", 1.0, 0.5)]
 # A label, a place, the JSON, GSM8K's sums, or German. An answer that repeats its request is the translator's.
 SKILLS_FORM = r'^\W*(world|sports|business|technology|\w+room|hallway|kitchen|garden|office)\W*$|"first"|<<|####'
@@ -106,13 +107,13 @@ def merged(data, out, tokenizer):
 
 def train(out, *flags):
     if not (out / "results.json").exists():
-        tiny.main("moe_sft", "--out", out, *flags)
+        tiny.main("moe_skills", "--out", out, *flags)
 
 
 def export(run):
     folder = run.with_name(f"{run.name}-export")
     if not folder.exists():
-        tiny.main("moe_sft", "--out", run, "--export", folder)
+        tiny.main("moe_skills", "--out", run, "--export", folder)
     return folder
 
 
@@ -135,7 +136,7 @@ def main():
         if model == "alone":
             return stock(export(trained(name, "", EXPERT)))
         if model == "joined":
-            skills = [export(trained(name, "", EXPERT)) for name in BATCH]
+            skills = [trained(name, "", EXPERT) / "export" for name in BATCH]
             requests = [data / f"{name}_requests.jsonl" for name in BATCH]
             train(out / "all", "--experts_from", *skills, "--requests", *requests, "--data", data / "other")
             return stock(export(out / "all"))

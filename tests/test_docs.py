@@ -11,11 +11,11 @@ import tiny
 
 import options
 
-PAGES = [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md"), *(tiny.ROOT / f"{name}.py" for name in tiny.SCRIPTS)]
+PAGES = [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md"), *map(tiny.path_of, [*tiny.SCRIPTS, *tiny.EXAMPLES])]
 
 
 def commands(page):
-    lines = re.findall(r"^ *(?:exec )?torchrun .*?(\w+)\.py([^#>&'\n]*)", page.read_text().replace("\\\n", " "), re.M)
+    lines = re.findall(r"^ *(?:exec )?torchrun .*?(\w+)\.py([^#>&'\n]*)", re.sub(r"\\+\n", " ", page.read_text()), re.M)
     return [(script, shlex.split(flags)) for script, flags in lines]
 
 
@@ -35,7 +35,7 @@ def test_every_command_has_real_flags_and_values(monkeypatch):
             importlib.import_module(script).parse_args(flags)
 
 
-@pytest.mark.parametrize("script", tiny.SCRIPTS)
+@pytest.mark.parametrize("script", [*tiny.SCRIPTS, "rmt_qa"])
 def test_the_readmes_commands_run_on_small_stand_ins(script, lab):
     stories = "".join(f'{{"input": "red {word}.", "question": "dog?", "target": "sun"}}\n' for word in tiny.WORDS)
     files = {"babi/qa1/train.jsonl": stories, "war_and_peace.txt": "Red dog sun. " * 900}
@@ -49,7 +49,7 @@ def test_the_readmes_commands_run_on_small_stand_ins(script, lab):
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).write_text(content)
     base = lab.command(script, "unused")[1]
-    stand_in = dict(rmt_lm=["--tokenizer", base], seq2seq_pretrain=[]).get(script, ["--model", base])
+    stand_in = dict(rmt_qa=["--tokenizer", base], seq2seq_pretrain=[]).get(script, ["--model", base])
     flags = next(flags for name, flags in commands(tiny.ROOT / "README.md") if name == script and "--data" in flags)
     tiny.main(script, *flags, *stand_in, "--steps 2")
     (out,) = Path("out").iterdir()

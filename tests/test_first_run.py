@@ -28,9 +28,9 @@ def command(recipe, lab, out, *flags):
     ]
     data, book = tiny.write_jsonl(lab.root / "questions.jsonl", rows), lab.root / "book.txt"
     book.write_text(" ".join(f"{tiny.sentence(rng)}." for _ in range(300)))
-    model = ["--model_cfg tiny --memory associative --memory_noise 0 --tokenizer", lab.model("llama")]
+    model = ["--memory_noise 0 --tokenizer", lab.model("llama")]
     small = "--steps 6 --batch_size 4 --curriculum 2 --warmup 2 --log_every 1 --max_new_tokens 3 --device cpu"
-    return "rmt_lm", tiny.split([*model, "--data", data, "--filler", book, "--out", out, small, *flags])
+    return "rmt_qa", tiny.split([*model, "--data", data, "--filler", book, "--out", out, small, *flags])
 
 
 def run(recipe, lab, out, *flags):
@@ -58,7 +58,7 @@ def test_the_default_path_has_the_cpus_loss_resumes_generates_and_exports(recipe
     assert bool(tiny.column(tmp_path / "half", "peak_memory_gb")) == (device == "cuda")
 
     script, _ = command(recipe, lab, "")
-    assert (tmp_path / "half/export").exists() == (script != "rmt_lm")
+    assert (tmp_path / "half/export").exists() == (not script.startswith("rmt"))
     (tmp_path / "in.txt").write_text("red dog " * 200)
     short = [] if script == "prompt_t5_ddp" else ["--max_new_tokens 3"]
     tiny.main(script, flags, "--out", tmp_path / "half", "--generate", tmp_path / "in.txt", *short)

@@ -3,13 +3,14 @@
 format1/ holds a run of each script, stopped after 2 of 4 updates, with its base model and data. expected.json has its
 flags, its validation loss, and the losses that an unbroken run went on to. Never write these files anew.
 releases/ holds each release's four demos, finished on those base models, and their exports, less the saved source.
-Of a972e50 and 9a763f3 it holds the runs of commands.json: each finished, stopped after 3 of 6 updates, and exported.
+From a972e50 on it holds the runs of commands.json: each finished, stopped after 3 of 6 updates, and exported.
 Nothing is patched here: each test shows what a user gets.
 """
 
 import ast
 import importlib
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -20,9 +21,14 @@ import pytest
 import tiny
 import torch
 
+import common
+
 FORMAT1 = tiny.ROOT / "tests" / "format1"
 RELEASES = tiny.ROOT / "tests" / "releases"
-COMMANDS = {name: json.loads((RELEASES / name / "commands.json").read_text()) for name in ("a972e50", "9a763f3")}
+COMMANDS = {
+    name: json.loads((RELEASES / name / "commands.json").read_text()) for name in ("a972e50", "9a763f3", "4b16813")
+}
+OF_EXAMPLE = ["associative", "questions"]
 JOIN = ["first", "second", "joined"]
 STORED = [(release, name) for release in COMMANDS for name in COMMANDS[release] if name not in JOIN]
 
@@ -35,7 +41,7 @@ def format1(tmp_path, monkeypatch):
 
 
 def moved_paths(run):
-    """The flags that say where a run's base and data are now. 9a763f3's runs were trained in /srv/project."""
+    """The flags that say where a run's base and data are now. Most were trained in /srv/project."""
     stored = json.loads(Path(run, "config.json").read_text())["args"]
     moved = {name: path for name, path in stored.items() if str(path).startswith("/srv/project/")}
     return [f"--{name} {path.removeprefix('/srv/project/')}" for name, path in moved.items()]
@@ -93,9 +99,10 @@ def test_an_earlier_export_opens_with_its_trained_weights(script, format1):
 
 @pytest.mark.parametrize("release, name", STORED)
 def test_stored_runs_resume_score_generate_and_export(release, name, format1, capsys):
-    shutil.copytree(RELEASES / "a972e50/records", "records")  # both releases read these
+    shutil.copytree(RELEASES / "a972e50/records", "records")  # all releases read these
     shutil.copytree(RELEASES / release, ".", dirs_exist_ok=True)
-    script, moved = COMMANDS[release][name]["script"], moved_paths(name)
+    script = "rmt_qa" if name in OF_EXAMPLE else COMMANDS[release][name]["script"]
+    moved = moved_paths(name)
     base = [flag for flag in moved if flag.startswith("--model")]
     results, losses = tiny.results(name), tiny.column(name, "loss")
     tolerance = 5e-3 if name == "swiglu" else 1e-3
@@ -127,12 +134,12 @@ def test_a_stored_join_opens_and_stored_skills_join(format1, capsys):
     shutil.copytree(RELEASES / "9a763f3", ".", dirs_exist_ok=True)
     moved, results = [*moved_paths("joined"), "--device cpu"], tiny.results("joined")
     requests = "--requests records/first.jsonl records/second.jsonl"
-    assert tiny.main("moe_sft", "--eval_only --out joined", *moved) and "with --requests" in capsys.readouterr().err
-    assert tiny.main("moe_sft", "--out joined", *moved, requests)["val_loss"] == pytest.approx(
+    assert tiny.main("moe_skills", "--eval_only --out joined", *moved) and "with --requests" in capsys.readouterr().err
+    assert tiny.main("moe_skills", "--out joined", *moved, requests)["val_loss"] == pytest.approx(
         results["val_other_loss"]
     )
-    tiny.main("moe_sft", "--out joined --model llama --export again")
-    load = importlib.import_module("moe_sft").load
+    tiny.main("moe_skills", "--out joined --model llama --export again")
+    load = importlib.import_module("moe_skills").load
     models = [load(path, model="llama")[0] for path in ("joined", "joined/export")]
     models += [load(path)[0] for path in ("joined-export", "again")]
     for model in models[1:]:
@@ -143,10 +150,41 @@ def test_a_stored_join_opens_and_stored_skills_join(format1, capsys):
     anew = ["--experts_from first-export second --steps 2 --out anew", *moved]
     for command in (["--out joined-stopped", *moved], anew):
         with pytest.raises(SystemExit, match="name a file for each skill with --requests"):
-            tiny.main("moe_sft", *command)
-        assert "val_second_loss_later" in tiny.main("moe_sft", *command, requests)
+            tiny.main("moe_skills", *command)
+        assert "val_second_loss_later" in tiny.main("moe_skills", *command, requests)
     old, new = (tiny.checkpoint(run)["model"]["lm.experts.0.up"] for run in ("joined", "anew"))
     torch.testing.assert_close(new, old)
+
+
+@pytest.mark.parametrize("name", ["plain", "questions", "joined"])
+def test_an_example_opens_what_its_script_stored_and_the_script_names_the_command(name, format1):
+    for release in ("a972e50", "9a763f3"):
+        shutil.copytree(RELEASES / release / "records", "records", dirs_exist_ok=True)
+    shutil.copytree(RELEASES / "4b16813", ".", dirs_exist_ok=True)
+    script = COMMANDS["4b16813"][name]["script"]
+    example = dict(rmt_lm="rmt_qa", moe_sft="moe_skills")[script]
+    words = tiny.split(["--device cpu --out", f"{name}-stopped", *moved_paths(name)])
+    if name == "plain":
+        saved = common.read_checkpoint("plain-stopped/last.pt")
+        assert not saved["also"] and not saved["args"].keys() & {"hurry", "filler", "question", "key_width"}
+    else:
+        with pytest.raises(SystemExit, match=f"run `torchrun .*examples/{example}.py") as refusal:
+            tiny.main(script, *words)
+        assert shlex.split(str(refusal.value).split("`")[1])[2:] == words
+        with pytest.raises(common.UserError, match=f"{example}.load"):
+            importlib.import_module(script).load(name, model="llama")
+    assert tiny.main(example, *words) == pytest.approx(tiny.results(name), rel=1e-3)
+    assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(tiny.column(name, "loss"), rel=1e-3)
+    tiny.main(example, "--out", name, "--model llama --export again")
+    assert "`val_loss`" in Path("again/README.md").read_text()
+    importlib.import_module(example).load(f"{name}-export")
+
+
+def test_stored_skills_join_with_the_requests_that_they_kept(format1):
+    shutil.copytree(RELEASES / "9a763f3/records", "records")
+    shutil.copytree(RELEASES / "4b16813", ".", dirs_exist_ok=True)
+    results = tiny.main("moe_skills", COMMANDS["4b16813"]["joined"]["flags"], "--model llama --out anew")
+    assert results["val_first_loss_alone"] == pytest.approx(tiny.results("joined")["val_first_loss_alone"], rel=1e-3)
 
 
 def test_an_earlier_releases_run_refuses_other_data(format1, tmp_path):
@@ -180,12 +218,16 @@ def test_the_wheel_installs_and_a_copied_script_trains_among_a_users_files(lab, 
     log = job.communicate(timeout=200)[1]
     assert job.returncode == 0 and tiny.checkpoint(home / "runs/one")["step"] == 6, log
 
+    job = processes.torchrun("-m", "nano_examples.rmt_qa", *lab.command("rmt_qa", "runs/two"), ranks=1, cwd=home)
+    log = job.communicate(timeout=200)[1]
+    assert job.returncode == 0 and {"rmt_qa.py", "rmt_lm.py"} <= {path.name for path in home.glob("runs/two/*")}, log
+
 
 def test_imports_go_one_way():
     order = ["common", "stock_models", "options", "run_folder", "readers"]
-    for path in tiny.ROOT.glob("*.py"):
+    for path in [*tiny.ROOT.glob("*.py"), *tiny.ROOT.glob("examples/*.py")]:
         nodes = list(ast.walk(ast.parse(path.read_text())))
         imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
         allowed = order[: order.index(path.stem)] if path.stem in order else order
-        assert imported & {*order, *tiny.SCRIPTS} <= {*allowed}, path.name
+        assert imported & {*order, *tiny.SCRIPTS, *tiny.EXAMPLES} <= {*allowed, tiny.EXAMPLES.get(path.stem)}, path.name

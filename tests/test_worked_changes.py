@@ -83,7 +83,7 @@ def only_the_memory_and_the_gate_learn_faster(hacked, model, out):
     fast, rest = hacked.build_optimizer(model, list(model.parameters())).param_groups
     assert fast["scale"] == 100 and set(fast["params"]) == {model.memory, model.gate}
     assert "scale" not in rest and model.mixer.weight in set(rest["params"])
-    model.next_state(None, torch.randn(1, 2, 32), [], 0).sum().backward()
+    model.next_state(None, torch.randn(1, 2, 32)).sum().backward()
     assert model.mixer.weight.grad.any()
 
 
@@ -108,8 +108,8 @@ def the_buffer_is_the_running_norm(hacked, model, out):
 @checks("Another memory update")
 def half_of_the_old_state_stays(hacked, model, out):
     state, written = torch.randn(2, 1, 2, 32)
-    stock = importlib.import_module("rmt_lm").RMT.next_state(model, state, written, [], 0)
-    torch.testing.assert_close(model.next_state(state, written, [], 0), (state + stock) / 2)
+    stock = importlib.import_module("rmt_lm").RMT.next_state(model, state, written)
+    torch.testing.assert_close(model.next_state(state, written), (state + stock) / 2)
 
 
 @checks("Another router")

@@ -13,6 +13,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["rmt_lm", "seq2seq_pretrain", "moe_sft", "prompt_t5_ddp"]
+EXAMPLES = dict(rmt_qa="rmt_lm", moe_skills="moe_sft")  # and the scripts that they build on
 WORDS = "red dog sun map tree fish book rain star milk road bird good bad yes no".split()
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -155,13 +156,15 @@ class Lab:
 
     def command(self, script, out, *more):
         """A few seconds' run on a CPU, with dropout on. Later flags replace earlier ones."""
+        script = EXAMPLES.get(script, script)
         family, flags = dict(
             rmt_lm=("gpt2", "--input_size 12 --max_n_segments 3 --batch_size 2"),
             seq2seq_pretrain=("t5", "--max_tokens 48 --max_new_tokens 4 --num_beams 2"),
             moe_sft=("llama", "--batch_size 2 --lora_r 4 --adapter_dim 8 --num_experts 4 --dropout 0.1"),
             prompt_t5_ddp=(
                 "t5",
-                "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2 --prompt_init uniform --dropout 0.1",
+                "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2 --prompt_init uniform --dropout 0.1"
+                " --max_target_length 16",
             ),
         )[script]
         shared = "--device cpu --steps 6 --lr 1e-2 --schedule constant --warmup 2 --log_every 1"
@@ -185,9 +188,13 @@ def main(script, *words):
     return importlib.import_module(script).main(split(words))
 
 
+def path_of(script):
+    return ROOT / ("examples" if script in EXAMPLES else "") / f"{script}.py"
+
+
 def hack(script, folder, *changes, name=None):
     """A copy of a script with each (old, new) change made, imported."""
-    source = (ROOT / f"{script}.py").read_text()
+    source = path_of(script).read_text()
     for old, new in changes:
         assert source.count(old) == 1, old
         source = source.replace(old, new)

@@ -48,11 +48,10 @@ def test_step_0_is_the_base_model(lab, family):
     torch.testing.assert_close(build(lab, family).lm(TOKENS).logits, stock(TOKENS).logits)
 
 
-@pytest.mark.parametrize("experts, k, tokens, sorts", [(4, 2, 20, False), (4, 2, 20, True), (16, 1, 3, True)])
-def test_the_block_equals_a_per_token_loop(experts, k, tokens, sorts):
+@pytest.mark.parametrize("experts, k, tokens", [(4, 2, 20), (16, 1, 3)])
+def test_the_block_equals_a_per_token_loop(experts, k, tokens):
     args = common.Args(num_experts=experts, topk=k, adapter_dim=8, moe_scaling=0.7, dropout=0.0)
     block = tiny.shake(moe_sft.Experts(16, args))
-    block.sorts = sorts
     x, h = (torch.randn(tokens, 16, requires_grad=True) for _ in range(2))
     rows = []
     for x_t, h_t in zip(x, h, strict=True):
@@ -299,3 +298,15 @@ def test_dropout_hides_the_experts_input_but_not_what_they_add_to():
     x, h = torch.randn(2, 5, 16)
     assert torch.equal(block.train()(x, h), h)
     assert not torch.allclose(block.eval()(x, h), h)
+
+
+def test_accuracy_is_the_share_of_answers_that_greedy_decoding_gives(lab, tmp_path):
+    out = lab.run("moe_sft", tmp_path / "run", "--steps 1")
+    lm, tokenizer = moe_sft.load(out)
+    model, _ = moe_sft.rebuild(*moe_sft.build_parser().reopen(out, None, False), torch.device("cpu"))
+    tokens = lm.generate(input_ids=TOKENS[:, :5], max_new_tokens=9, min_new_tokens=9)[0].numpy()
+    scored = np.isin(np.arange(14), [5, 6, 7, 11, 12, 13])  # two answers
+    spoilt = np.append(tokens[:-1], tokens[-1] + 1)
+    examples = [moe_sft.Example(tokens, scored), moe_sft.Example(spoilt, scored)]
+    assert moe_sft.evaluate(model, examples, "val")["val_accuracy"] == 75
+    assert {"val_accuracy", "val_accuracy_untrained"} <= tiny.results(out).keys()

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rmt_lm
+import rmt_qa
 from readers import Files
 from rmt_lm import Corpus, build_tokenizer
 
@@ -21,17 +22,16 @@ S, M = 6, 2
 
 def build(lab, family, flags=""):
     argv = f"--model {lab.model(family)} --data {lab.data('rmt_lm')} --input_size 10 --dropout 0 --dtype fp32"
-    args = rmt_lm.parse_args(f"{argv} --memory paper {flags}".split())
+    script = rmt_qa if "associative" in flags else rmt_lm
+    args = script.parse_args(f"{argv} --memory paper {flags}".split())
     torch.manual_seed(0)
-    return rmt_lm.build_model(args, build_tokenizer(args), {}).train()
+    return script.build_model(args, build_tokenizer(args), {}).train()
 
 
 def read(model, tokens, history, **options):
     """The model on rows of tokens, which are scored from position `history` on."""
     B, L = len(tokens), tokens.shape[1] - 1 - model.args.overlap
-    return model(
-        rmt_lm.Batch(tokens, np.tile(np.arange(L) >= history, (B, 1)), np.zeros(B), model.segment_length), **options
-    )
+    return model(rmt_lm.Batch(tokens, np.tile(np.arange(L) >= history, (B, 1))), **options)
 
 
 def naive_logits(lm, memory, tokens, cuts=(), reset=False):
@@ -165,7 +165,7 @@ def test_evaluation_scores_each_token_once(lab, flags, n, reset):
         window = tokens[first : start + S + 1]
         logits = naive_logits(model.lm, model.memory, window[None, :-1], reset=reset)[0]
         losses += F.cross_entropy(logits, window[1:], reduction="none")[start - first :].tolist()
-    scores = rmt_lm.evaluate(model, Corpus(tokens.numpy(), model.args), 3, use_memory=not reset)[0]
+    scores = rmt_lm.evaluate(model, Corpus(tokens.numpy(), S, model.args), 3, use_memory=not reset)
     assert len(losses) == len(tokens) - 1
     assert scores == pytest.approx(dict(loss=np.mean(losses), ppl=math.exp(np.mean(losses))), rel=1e-5)
 
@@ -197,7 +197,7 @@ def test_every_kind_of_data_gives_the_same_tokens(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("Salesforce/wikitext", "wikitext-2-v1"): hub}[name])
     for source in (tmp_path / "wiki", tmp_path / "jsonl", tmp_path / "ids", "wikitext-2-v1"):
         args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--data", source))
-        data, _ = rmt_lm.load_data(args, build_tokenizer(args), {})
+        data, _ = rmt_lm.load_data(args, build_tokenizer(args), S)
         assert [data[split].tokens.tolist() for split in ("train", "val", "test")] == [*expected.values()]
     assert 1 not in expected["train"]
 
@@ -219,7 +219,7 @@ def test_a_long_line_is_tokenised_in_pieces_with_the_same_result(lab):
 def test_pass_keys_are_hidden_in_an_earlier_segment():
     args = rmt_lm.parse_args([])
     tokenizer, size = build_tokenizer(args), rmt_lm.segment_length(args)
-    texts = rmt_lm.load_data(args, tokenizer, {})[0]["val"].cover(5)
+    texts = rmt_lm.load_data(args, tokenizer, size)[0]["val"].cover(5)
     rows, places = [text.tokens(0, 5 * size + 1) for text in texts], set()
     for row in rows:
         key = tokenizer.decode(row[-texts[0].scored :])
@@ -276,6 +276,6 @@ def test_distilgpt2(hub, tmp_path):
     assert model.memory.std().item() == pytest.approx(stock.transformer.wte.weight.std().item(), rel=0.1)
     tokens = tokenizer("The capital of France is Paris.", return_tensors="pt").input_ids
     torch.testing.assert_close(
-        model.predict(model.embed(tokens), 0, slice(None))[1], stock(tokens).logits[0], rtol=1e-4, atol=1e-3
+        rmt_lm.predict(model, model.embed(tokens), 0, slice(None))[1], stock(tokens).logits[0], rtol=1e-4, atol=1e-3
     )
     assert math.isfinite(tiny.results(tmp_path)["val_loss"])

@@ -1,7 +1,4 @@
-"""Start tokens, ready tokens, real questions, many questions on one reading, and the pace of the curriculum."""
-
-import json
-import random
+"""Start tokens, data that is tokenised already, and generation from files."""
 
 import pytest
 import tiny
@@ -14,19 +11,13 @@ BOS, EOS = 2, 1
 def loaded(lab, tmp_path, data, *flags):
     args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--eval_only --data", data, *flags))
     args.val_data = args.data
-    return rmt_lm.load_data(args, rmt_lm.build_tokenizer(args), {})[0]["val"], args
+    return rmt_lm.load_data(args, rmt_lm.build_tokenizer(args), 8)[0]["val"], args
 
 
-def questions(count, rng, words=3):
-    return [dict(input=tiny.sentence(rng, words, words) + ".", question="map?", target="yes") for _ in range(count)]
-
-
-def test_each_document_and_question_starts_with_the_models_start_token(lab, tmp_path):
+def test_each_document_starts_with_the_models_start_token(lab, tmp_path):
     texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [dict(text="red dog")] * 20)
     tokens = loaded(lab, tmp_path, texts)[0].tokens.tolist()
     assert tokens == [BOS, *tokens[1:3], EOS] * 20
-    data, _ = loaded(lab, tmp_path, tiny.write_jsonl(tmp_path / "asked.jsonl", questions(2, random.Random(0))))
-    assert data.text(0, 40, [0]).tokens(0, 1) == [BOS]
 
 
 def test_padding_in_ready_tokens_is_left_out_and_other_masks_are_refused(lab, tmp_path):
@@ -38,81 +29,6 @@ def test_padding_in_ready_tokens_is_left_out_and_other_masks_are_refused(lab, tm
         loaded(lab, tmp_path, data)
 
 
-def test_one_long_question_doesnt_pad_its_batch(lab, tmp_path):
-    rng = random.Random(0)
-    file = tiny.write_jsonl(tmp_path / "asked.jsonl", questions(7, rng) + questions(1, rng, words=800))
-    data, args = loaded(lab, tmp_path, file, "--batch_size 8")
-    shapes = [batch.tokens.shape for batch in rmt_lm.fetch(rmt_lm.build_model(args, range(9), {}), data, 1)]
-    assert [rows for rows, _ in shapes] == [7, 1] and shapes[0][1] < 20
-
-
-def test_new_data_is_scored_whole_and_without_the_runs_filler(lab, tmp_path, capsys):
-    files = [tiny.write_jsonl(tmp_path / f"{n}.jsonl", questions(n, random.Random(n))) for n in (20, 7)]
-    book = f"{lab.data('rmt_lm')}/train.txt"
-    out = lab.run("rmt_lm", tmp_path / "run", "--steps 1 --eval_examples 3 --filler", book, "--data", files[0])
-    assert "the task is not learned" in capsys.readouterr().err
-    tiny.main("rmt_lm", "--eval_only --out", out, "--data", files[1])
-    log = capsys.readouterr().err
-    assert "kept 7 questions" in log and "filler: " not in log
-
-
-def test_squads_rows_are_scored_against_every_answer_and_by_file(lab, tmp_path, monkeypatch):
-    def row(*answers):
-        return dict(id="a", context="red dog.", question="map?", answers=dict(text=answers, answer_start=[0, 0]))
-
-    tiny.write_jsonl(tmp_path / "data/qa1.jsonl", [row("sun", "the Red dog"), row("red milk", "fish")])
-    tiny.write_jsonl(tmp_path / "data/qa2.jsonl", [row("sun", "star")])
-    monkeypatch.setattr(rmt_lm, "answer_of", lambda *_: tiny.make_tokenizer("$A").encode(" red dog"))
-    results = tiny.results(
-        lab.run(
-            "rmt_lm",
-            tmp_path / "run",
-            "--eval_only --data",
-            tmp_path / "data/*.jsonl",
-            "--val_data",
-            tmp_path / "data/*.jsonl",
-        )
-    )
-    assert (results["val_qa1_f1"], results["val_qa2_f1"], results["val_f1"]) == (75, 0, 50)
-    assert (results["val_qa1_exact_match"], results["val_qa1_accuracy_no_memory"]) == (50, 0)
-    first = json.loads((tmp_path / "run/val_predictions.jsonl").read_text().splitlines()[0])
-    assert first["golds"] == ["sun", "the Red dog"]
-
-
-@pytest.mark.parametrize("memory", ["gated", "associative"])
-def test_many_questions_read_the_file_once(memory, lab, tmp_path, capsys, monkeypatch):
-    out = lab.run("rmt_lm", tmp_path / "run", f"--memory {memory} --steps 1 --lr 0 --model", lab.model("llama"))
-    (tmp_path / "story.txt").write_text(tiny.sentence(random.Random(0), 400, 400))
-    asked = [tiny.sentence(random.Random(i), 2, 9) for i in range(5)]
-    segments, segment = [], rmt_lm.RMT.segment
-    monkeypatch.setattr(rmt_lm.RMT, "segment", lambda *args, **more: segments.append(1) or segment(*args, **more))
-
-    def answers(some):
-        segments.clear()
-        flags = [word for question in some for word in ("--question", question)]
-        rmt_lm.main(["--out", str(out), "--max_new_tokens", "3", "--generate", str(tmp_path / "story.txt"), *flags])
-        return capsys.readouterr().out.split("\n")[:-1], len(segments)
-
-    together, cost = answers(asked)
-    alone = [answers([question]) for question in asked]
-    assert together == [line for lines, _ in alone for line in lines] and len(set(together)) > 1
-    assert cost < 1.3 * alone[0][1]
-
-
-def test_generate_answers_each_record(lab, tmp_path, capsys):
-    out, rows = (
-        lab.run("rmt_lm", tmp_path / "run", "--steps 1 --model", lab.model("llama")),
-        questions(3, random.Random(0)),
-    )
-    flags = ["--max_new_tokens 3 --out", out, "--generate"]
-    for row in rows:
-        (tmp_path / "story.txt").write_text(row["input"])
-        tiny.main("rmt_lm", *flags, tmp_path / "story.txt", "--question", row["question"])
-    one_by_one = capsys.readouterr().out
-    tiny.main("rmt_lm", *flags, tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
-    assert capsys.readouterr().out == one_by_one and one_by_one.count("\n") == 3
-
-
 def test_a_model_that_swallows_the_cache_is_refused(lab, tmp_path):
     model, _ = rmt_lm.load(lab.run("rmt_lm", tmp_path, "--steps 1"))
     forward = model.lm.forward
@@ -121,14 +37,11 @@ def test_a_model_that_swallows_the_cache_is_refused(lab, tmp_path):
         rmt_lm.generate(model, [5, 6], 3)
 
 
-def test_a_run_ends_sooner_once_its_questions_are_learned_and_resumes_exactly(lab, tmp_path):
-    data = tiny.write_jsonl(tmp_path / "asked.jsonl", questions(30, random.Random(0)))
-    flags = ["--hurry 3 --steps 80 --schedule linear --curriculum 1 2 --data", data]
-    whole = lab.run("rmt_lm", tmp_path / "whole", *flags)
-    last = tiny.checkpoint(whole)
-    assert 22 < last["step"] < 60 and last["step"] + last["ahead"] == 80 and tiny.results(whole)["val_accuracy"] == 100
-    with tiny.stopping_at(last["step"] - 3):
-        lab.run("rmt_lm", tmp_path / "parts", *flags)
-    tiny.assert_same_weights(whole, lab.run("rmt_lm", tmp_path / "parts", *flags))
-    unlearned = lab.run("rmt_lm", tmp_path / "unlearned", *flags, "--steps 30 --lr 0")
-    assert tiny.checkpoint(unlearned)["step"] == 30
+def test_generate_continues_each_record_on_a_line_of_its_own(lab, tmp_path, capsys):
+    out = lab.run("rmt_lm", tmp_path / "run", "--steps 1 --lr 0 --model", lab.model("llama"))
+    texts = ["red dog sun " * 9, "map"]
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [dict(text=text) for text in texts])
+    tiny.main("rmt_lm", "--max_new_tokens 3 --out", out, "--generate", rows)
+    model, tokenizer = rmt_lm.load(out)
+    expected = [tokenizer.decode(rmt_lm.generate(model, tokenizer.encode(text), 3, stop=EOS)) for text in texts]
+    assert capsys.readouterr().out.split("\n")[:-1] == [" ".join(text.split()) for text in expected]

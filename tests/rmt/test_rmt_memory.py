@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import common
 import rmt_lm
+import rmt_qa
 from rmt_lm import Corpus, build_tokenizer
 
 ASSOCIATIVE = f"--memory associative --key_width 4 --input_size {S + M}"
@@ -95,7 +96,7 @@ def test_untrained_associative_memory_is_the_backbone_on_each_segment(lab, famil
 @pytest.mark.parametrize("family, overlap, prompt", [("llama", 0, 1), ("lfm2", 2, 2 * S + 2)])
 def test_generation_equals_teacher_forcing(lab, kind, family, overlap, prompt):
     model, tokens = tiny.shake(build(lab, family, f"{KINDS[kind]} --overlap {overlap}")).eval(), random_tokens(1, 26)
-    reader = rmt_lm.Reader(model)
+    reader = model.reader()
     logits = [reader.read(part) for part in [tokens[:, :prompt], *tokens[:, prompt:-1].split(1, 1)]]
     expected = teacher_forced(model, F.pad(tokens, (overlap, 0), value=rmt_lm.PADDING))[0]
     torch.testing.assert_close(torch.stack(logits), expected[0, prompt - 1 :], **close)
@@ -104,7 +105,7 @@ def test_generation_equals_teacher_forcing(lab, kind, family, overlap, prompt):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_text_may_be_read_in_parts_of_any_size(lab, family):
     model, tokens = tiny.shake(build(lab, family, ASSOCIATIVE)).eval(), random_tokens(1, 26)
-    reader = rmt_lm.Reader(model)
+    reader = model.reader()
     logits = [reader.read(part) for part in tokens[:, :-2].split(3, dim=1)]
     torch.testing.assert_close(torch.stack(logits), teacher_forced(model, tokens)[0][0, 2::3], **close)
 
@@ -116,18 +117,18 @@ def test_k2_cuts_the_gradient_and_streaming_carries_the_memory(lab, kind):
     touched = model.lm.get_input_embeddings().weight.grad[10 : 10 + 4 * S].view(4, -1).any(1)
     assert touched.tolist() == [False, False, True, True]
     tokens = random_tokens(40 * S + 1)
-    streamed = rmt_lm.evaluate(model, Corpus(tokens.numpy(), model.args), 1)[0]["loss"]
+    streamed = rmt_lm.evaluate(model, Corpus(tokens.numpy(), S, model.args), 1)["loss"]
     assert streamed == pytest.approx(read(model, tokens[None], 0)[1].item() / (40 * S), rel=1e-4)
 
 
 @pytest.mark.parametrize("flags", ["--freeze_model_weights --dtype bf16", "--optimizer muon"])
 def test_associative_memory_trains_resumes_and_exports(lab, tmp_path, flags):
-    whole = lab.run("rmt_lm", tmp_path / "whole", ASSOCIATIVE, flags)
+    whole = lab.run("rmt_qa", tmp_path / "whole", ASSOCIATIVE, flags)
     for steps in (3, 6):
-        parts = lab.run("rmt_lm", tmp_path / "parts", ASSOCIATIVE, flags, f"--steps {steps}")
+        parts = lab.run("rmt_qa", tmp_path / "parts", ASSOCIATIVE, flags, f"--steps {steps}")
     tiny.assert_same_weights(whole, parts)
-    tiny.main("rmt_lm", "--out", whole, "--export", tmp_path / "export")
-    trained, exported = (rmt_lm.load(path)[0] for path in (whole, tmp_path / "export"))
+    tiny.main("rmt_qa", "--out", whole, "--export", tmp_path / "export")
+    trained, exported = (rmt_qa.load(path)[0] for path in (whole, tmp_path / "export"))
     assert trained.associations[0].value.weight.any()
     torch.testing.assert_close(read(exported, random_tokens(1, 20), 0)[1], read(trained, random_tokens(1, 20), 0)[1])
 
@@ -145,10 +146,10 @@ def test_new_runs_are_gated_and_earlier_ones_stay_as_they_were(lab, tmp_path):
 def test_an_untrained_memory_leaves_a_pretrained_model_its_perplexity(hub, kind):
     text = " ".join(topics["objects"].split())
     flags = dict(gated="--input_size 128", associative="--input_size 126")[kind]
-    args = rmt_lm.parse_args(f"--model {hub('distilbert/distilgpt2')} --memory {kind} {flags}".split())
+    args = rmt_qa.parse_args(f"--model {hub('distilbert/distilgpt2')} --memory {kind} {flags}".split())
     tokenizer = build_tokenizer(args)
     torch.manual_seed(args.seed)  # the first memory is random
-    model, tokens = rmt_lm.build_model(args, tokenizer, {}).eval(), torch.tensor([tokenizer.encode(text)[:497]])
+    model, tokens = rmt_qa.build_model(args, tokenizer, {}).eval(), torch.tensor([tokenizer.encode(text)[:497]])
     with torch.no_grad():
         alone = F.cross_entropy(model.lm(tokens[:, :-1].view(4, 124)).logits.flatten(0, 1), tokens[0, 1:])
         assert math.exp(read(model, tokens, 0)[1] / 496 - alone) < 1.1
@@ -167,13 +168,20 @@ def test_under_noise_each_write_costs_its_strength(lab):
 def test_noise_pushes_a_write_both_ways():
     """Or evaluation, which has no push, would write more faintly than training ever did."""
     torch.manual_seed(0)
-    association = tiny.shake(rmt_lm.Association(8, common.Args(key_width=4, exact_writes=False)))
+    association = tiny.shake(rmt_qa.Association(8, common.Args(key_width=4, exact_writes=False)))
     state, m = torch.zeros(2000, 24, 9), torch.randn(1, 1, 8).expand(2000, -1, -1)
     plain, pushed = (association.write(state, m, noise)[..., :-1].norm(dim=(1, 2)) for noise in (0.0, 3.0))
     assert (pushed < plain).float().mean().item() == pytest.approx(0.3, abs=0.04)
 
 
-@pytest.mark.parametrize("step, noise", [(120, 0), (140, 1), (160, 2)])
-def test_memory_noise_rises_from_20_to_60_percent_of_the_run_after_the_stories(step, noise):
-    args = common.Args(steps=200, story_warmup=0.5, memory_noise=2.0)
-    assert rmt_lm.memory_noise(args, step) == pytest.approx(noise)
+@pytest.mark.parametrize(
+    "script, flags, expected",
+    [("rmt_lm", "--seed 0", [0, 0, 0.5, 1, 1.5, 2, 2]), ("rmt_qa", "--story_warmup 0.5", [0, 0, 0, 0, 0, 0, 1])],
+)
+def test_memory_noise_rises_from_20_to_60_percent_of_the_run(script, flags, expected, lab, monkeypatch):
+    noises, noise = [], rmt_lm.memory_noise
+    monkeypatch.setattr(rmt_lm, "memory_noise", lambda *args: noises.append(noise(*args)) or 0.0)
+    rows = [dict(input=f"{word}.", question="red?", target="dog") for word in tiny.WORDS]
+    data = ["--data", tiny.write_jsonl(lab.root / "asked.jsonl", rows)] * (script == "rmt_qa")
+    lab.run(script, "run", "--steps 10 --memory_noise 2", flags, *data)
+    assert noises[:7] == pytest.approx(expected)

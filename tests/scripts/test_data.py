@@ -8,16 +8,16 @@ import tiny
 
 import readers
 
-FIELDS = dict(rmt_lm=("question", "target"), seq2seq_pretrain=("source", "target"), moe_sft=("prompt", "completion"))
+FIELDS = dict(rmt_qa=("question", "target"), seq2seq_pretrain=("source", "target"), moe_sft=("prompt", "completion"))
 
 
 def records(script, inputs):
     asked, answer = FIELDS.get(script, ("text", "label"))
-    context = dict(input="red dog.") if script == "rmt_lm" else {}
+    context = dict(input="red dog.") if script == "rmt_qa" else {}
     return [context | {asked: text, answer: tiny.sentence(random.Random(text), 3, 5)} for text in inputs]
 
 
-@pytest.mark.parametrize("script", tiny.SCRIPTS)
+@pytest.mark.parametrize("script", ["rmt_qa", *tiny.SCRIPTS[1:]])
 def test_rows_that_are_scored_are_not_trained_on(script, lab, tmp_path, capsys):
     for name, end in dict(clean=7, leaky=13).items():
         for split, words in dict(train=tiny.WORDS[:end], valid=tiny.WORDS[7:11], test=tiny.WORDS[11:]).items():

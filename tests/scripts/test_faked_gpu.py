@@ -20,6 +20,7 @@ from transformers.models.lfm2 import modeling_lfm2
 import common
 import moe_sft
 import rmt_lm
+import rmt_qa
 import stock_models
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -86,15 +87,15 @@ def test_a_wheel_without_kernels_for_the_card_is_refused_with_the_right_one(capa
 
 
 def test_the_tiny_model_needs_no_kernel_of_causal_conv1d(lab, tmp_path, monkeypatch):
-    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**rmt_lm.TINY_CONFIG, vocab_size=50))
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**rmt_qa.TINY_CONFIG, vocab_size=50))
     tokens = torch.arange(30)[None]
     expected = stock(tokens).logits
     for name in ("causal_conv1d_fn", "causal_conv1d_update"):  # what stock code calls where the package is installed
         monkeypatch.setattr(modeling_lfm2, name, mock.Mock(side_effect=RuntimeError("only supports width 2 to 4")))
     model = ["--model_cfg tiny --memory associative --input_size 24 --tokenizer", lab.model("llama")]
     run = ["--device cpu --out", tmp_path / "run"]
-    tiny.main("rmt_lm", *model, "--steps 2 --curriculum 2 --batch_size 2 --data", lab.data("rmt_lm"), *run)
-    tiny.main("rmt_lm", *run, "--max_new_tokens 20 --generate", f"{lab.data('rmt_lm')}/valid.txt")
+    tiny.main("rmt_qa", *model, "--steps 2 --curriculum 2 --batch_size 2 --data", lab.data("rmt_lm"), *run)
+    tiny.main("rmt_qa", *run, "--max_new_tokens 20 --generate", f"{lab.data('rmt_lm')}/valid.txt")
 
     stock_models.keep_convolutions_plain(stock)
     assert torch.equal(stock(tokens).logits, expected)

@@ -56,7 +56,7 @@ def test_scoring_needs_a_run_or_a_model(tmp_path, script="rmt_lm"):
         ("rmt_lm", "--max_n_segments 500", "needs 4001"),
         ("rmt_lm", "--input_seq_len 80", "--input_seq_len"),
         ("rmt_lm", "--curriculum 2 x", "--curriculum"),
-        ("rmt_lm", "--paper --memory associative", "needs --num_mem_tokens"),
+        ("rmt_lm", "--paper --memory gated", "needs --num_mem_tokens"),
         ("rmt_lm", "--num_mem_tokens 0 --freeze_model_weights", "nothing to train"),
         ("seq2seq_pretrain", "--max_tokens 2", "100% of the training pairs are too long"),
         ("seq2seq_pretrain", "--suffixes de en", "no field 'de'; found: source, target"),

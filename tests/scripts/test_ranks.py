@@ -88,7 +88,7 @@ FAIL_ONCE = """
     if step == 8 and not Path(f"failed {common.rank()}").exists():
         Path(f"failed {common.rank()}").touch()
         __import__("time").sleep(1 if common.rank() else 600)  # rank 0 is stuck, as it would be under NCCL
-        os.kill(os.getpid(), 9)
+        __import__("os").kill(__import__("os").getpid(), 9)
 """
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import common
 import prompt_t5_ddp
-import rmt_lm
+import rmt_qa
 
 OPEN = """
 import json, sys, torch, peft, transformers as hf
@@ -68,8 +68,8 @@ def test_a_moe_export_under_threads(family, lab, tmp_path):
 @pytest.mark.parametrize("family, memory", [("llama", "associative"), ("opt", "gated")])
 def test_rmt_under_threads(family, memory, lab, tmp_path):
     flags = [f"--memory {memory} --use_adapter --adapter_bottleneck_dim 4 --model", lab.model(family)]
-    model, _ = rmt_lm.load(exported(lab, "rmt_lm", tmp_path, *flags))
-    assert_safe_under_threads(lambda n: rmt_lm.Reader(model).read(torch.arange(n + 4)[None]).tolist())
+    model, _ = rmt_qa.load(exported(lab, "rmt_qa", tmp_path, *flags))
+    assert_safe_under_threads(lambda n: rmt_qa.Reader(model).read(torch.arange(n + 4)[None]).tolist())
 
 
 def test_classify_under_threads(lab, tmp_path):

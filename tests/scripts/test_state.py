@@ -81,7 +81,7 @@ def test_scoring_makes_no_runs_folder_of_a_users(name, lab, tmp_path):
 
 
 def test_a_run_that_comes_back_from_earlier_has_its_own_config_and_best_weights(lab, tmp_path):
-    worse_later = tiny.hack(SCRIPT, tmp_path, ('run.is_best(-metrics["val_loss"])', "run.is_best(-step)"))
+    worse_later = tiny.hack(SCRIPT, tmp_path, ('run.save_if_best(-metrics["val_loss"])', "run.save_if_best(-step)"))
     out = tmp_path / "run"
     first = worse_later.main(lab.command(SCRIPT, out, "--eval_every 2"))
     worse_later.main(lab.command(SCRIPT, out, "--restart --lr 0.5"))
@@ -97,7 +97,7 @@ def test_recomputation_is_chosen_again_on_each_machine(script, lab, tmp_path):
 def test_an_edited_comment_changes_nothing(lab, tmp_path, capsys):
     out = lab.run(SCRIPT, tmp_path / "run", "--steps 2")
     capsys.readouterr()
-    edits = ("# DDP averages over ranks", "# my note\n"), ('"""First learn, then harden."""', '"""Mine."""')
+    edits = ("# DDP averages over the ranks", "# my note\n"), ('"""For generation."""', '"""Mine."""')
     tiny.hack(SCRIPT, tmp_path, *edits).main(lab.command(SCRIPT, out))
     assert "tokenising" not in capsys.readouterr().err and tiny.checkpoint(out)["step"] == 6
 
@@ -151,7 +151,7 @@ def test_a_scaled_rate_resumes_on_more_ranks(lab, tmp_path, script="prompt_t5_dd
         ("--steps 2", "--resume run/best.pt", "--resume a snapshot", "--resume run/last.pt"),
         ("--steps 2", "--restart --init_from run", "choose another --out", "--out next"),
         (None, "--steps 0", "pass --eval_only", "--steps 1 --eval_only"),
-        (None, "--paper --memory associative", "needs --num_mem_tokens", "--num_mem_tokens 2"),
+        (None, "--paper --memory gated", "needs --num_mem_tokens", "--num_mem_tokens 2"),
     ],
 )
 def test_advice_about_a_run(first, then, advice, way_out, lab):
@@ -172,8 +172,8 @@ ADVICE = [
     ("moe_sft", dict(prompt="{}", completion=LONG * 9), "", "--max_length 512", ""),
     ("prompt_t5_ddp", dict(a="{}", b="{}"), "", "--label_field", "b --text_fields a"),
     ("prompt_t5_ddp", dict(text="{}", site="a", label="{}"), "", "--text_fields text", ""),
-    ("rmt_lm", dict(input="{}.", question="?", target="a"), "--eval_lengths 2", "--filler", "book.txt"),
-    ("rmt_lm", dict(text="{} " + LONG), "--model_cfg tiny --model None", "--tokenizer", "TOKENIZER"),
+    ("rmt_qa", dict(input="{}.", question="?", target="a"), "--eval_lengths 2", "--filler", "book.txt"),
+    ("rmt_lm", dict(text="{} " + LONG), "--model_cfg CONFIG --model None", "--tokenizer", "TOKENIZER"),
 ]
 
 
@@ -181,12 +181,12 @@ ADVICE = [
 def test_advice_about_data(script, record, flags, advice, rest, lab):
     Path("book.txt").write_text("Red dog. " * 50)
     Path("rows.jsonl").write_text("".join(json.dumps(record).replace("{}", word) + "\n" for word in tiny.WORDS))
+    flags = flags.replace("CONFIG", lab.model("llama"))
     command = lab.command(script, "run", "--data rows.jsonl --steps 1", *[flags] * bool(flags))
     with pytest.raises(SystemExit, match=re.escape(advice)):
         tiny.main(script, *command)
     way_out = f"{advice} {rest}" if advice.startswith("--") else rest
-    more = ["--input_size 32"] if "tiny" in flags else []
-    assert tiny.main(script, *command, way_out.replace("TOKENIZER", lab.model("llama")), *more)
+    assert tiny.main(script, *command, way_out.replace("TOKENIZER", lab.model("llama")))
 
 
 def test_advice_after_an_edit(lab, tmp_path):

@@ -32,15 +32,6 @@ def write_pairs(folder, **splits):
     return folder
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_cross_entropy_is_torchs(smoothing, dtype):
-    logits, targets = (5 * torch.randn(9, 50)).to(dtype).requires_grad_(), torch.randint(50, (9,))
-    ours = s2s.CrossEntropy.apply(logits.float(), targets, smoothing)
-    stock = torch.nn.functional.cross_entropy(logits.float(), targets, label_smoothing=smoothing, reduction="sum")
-    torch.testing.assert_close(*([loss, *torch.autograd.grad(0.3 * loss, logits)] for loss in (ours, stock)))
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A model that has nearly learned to write its input in capitals, from two text files alone."""

@@ -9,10 +9,11 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_rmt_questions import load, write_task
+from test_qa_questions import load, write_task
 
 import common
 import rmt_lm
+import rmt_qa
 
 EXACT = "--memory associative --exact_writes --key_width 4 --input_size 12 --overlap 2"
 S = 8
@@ -21,7 +22,7 @@ FACT = 300  # the token at which `gated_by_a_token` writes
 
 @pytest.mark.parametrize("bias, beta", [(-2.4, 0.0), (0.0, 0.45), (30.0, 1.0)])
 def test_the_gate_is_the_stretched_sigmoid_and_a_shut_one_writes_nothing(bias, beta):
-    association = tiny.shake(rmt_lm.Association(8, common.Args(key_width=2, exact_writes=True)))
+    association = tiny.shake(rmt_qa.Association(8, common.Args(key_width=2, exact_writes=True)))
     association.strength.weight.data.zero_()
     association.strength.bias.data.fill_(bias)
     m = torch.randn(1, 1, 8)
@@ -64,7 +65,7 @@ def test_batches_give_the_state_of_a_segment_at_a_time(writers, dtype, gated_by_
     model.args.dtype = dtype
     tokens = np.random.default_rng(0).integers(5, 200, 70 * S + 3)
     tokens[[i * S + 4 for i in writers]] = FACT
-    reader = rmt_lm.read_text(model, tokens.tolist())
+    reader = rmt_qa.read_text(model, tokens.tolist())
     batches = sizes.copy()
 
     state, padded = model.first_state(1), torch.tensor([[0, 0, *tokens]])
@@ -82,21 +83,21 @@ def test_batches_give_the_state_of_a_segment_at_a_time(writers, dtype, gated_by_
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text(" \na", max_size=4)))
 def test_a_text_in_parts_is_stripped_as_a_whole_one(parts):
-    assert "".join(rmt_lm.stripped(parts)) == "".join(parts).strip()
+    assert "".join(rmt_qa.stripped(parts)) == "".join(parts).strip()
 
 
 def test_a_files_length_costs_no_memory(lab, tmp_path, monkeypatch):
-    out = lab.run("rmt_lm", tmp_path / "run", "--steps 1")
-    monkeypatch.setattr(rmt_lm.Reader, "read", lambda reader, tokens: torch.zeros(9))
+    out = lab.run("rmt_qa", tmp_path / "run", "--steps 1")
+    monkeypatch.setattr(rmt_qa.Reader, "read", lambda reader, tokens: torch.zeros(9))
     monkeypatch.setattr(rmt_lm.cut_text, "__defaults__", (256,))
     peaks = []
     for lines in (500, 5000):
         (tmp_path / "long.txt").write_text((tiny.sentence(random.Random(0), 20, 20) + "\n") * lines)
-        args = rmt_lm.parse_args(["--out", out, "--generate", tmp_path / "long.txt", "--question", "red?"])
-        model, tokenizer = rmt_lm.load(out)
+        args = rmt_qa.parse_args(["--out", out, "--generate", tmp_path / "long.txt", "--question", "red?"])
+        model, tokenizer = rmt_qa.load(out)
         monkeypatch.setattr("readers.BLOCK", 4096)
         tracemalloc.start()
-        rmt_lm.generate_file(model, tokenizer, args)
+        rmt_qa.generate_file(model, tokenizer, args)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -124,14 +125,14 @@ def test_focus_draws_the_task_that_goes_worst_and_resumes_exactly(lab, tmp_path)
         rows = [dict(input=f"{tiny.sentence(rng, 3, 4)}.", question=f"{name}?", target=answer()) for _ in range(60)]
         tiny.write_jsonl(tmp_path / f"data/train/{name}.jsonl", rows)
     flags = ["--focus --steps 12 --data", tmp_path / "data"]
-    whole = lab.run("rmt_lm", tmp_path / "whole", *flags)
+    whole = lab.run("rmt_qa", tmp_path / "whole", *flags)
     with tiny.stopping_at(5):
-        lab.run("rmt_lm", tmp_path / "parts", *flags)
-    tiny.assert_same_weights(whole, lab.run("rmt_lm", tmp_path / "parts", *flags))
+        lab.run("rmt_qa", tmp_path / "parts", *flags)
+    tiny.assert_same_weights(whole, lab.run("rmt_qa", tmp_path / "parts", *flags))
     assert {"easy_accuracy", "hard_accuracy", "accuracy"} <= tiny.metrics(whole)[-1].keys()
 
     model, _, data = load(lab, tmp_path, *flags)
-    tasks = rmt_lm.Tasks(data["train"], model.args)
+    tasks = rmt_qa.Tasks(data["train"], model.args)
     tasks.accuracy.copy_(torch.tensor([1.0, 0.6]))
     assert np.mean([tasks.draw_next(step) for step in range(500)]) == pytest.approx(0.9, abs=0.05)
     assert len({record.file for record in tasks.current.records}) == 1
@@ -139,6 +140,6 @@ def test_focus_draws_the_task_that_goes_worst_and_resumes_exactly(lab, tmp_path)
 
 def test_only_a_new_tiny_run_has_exact_writes(lab):
     flags = ["--memory", "associative", "--data", lab.data("rmt_lm")]
-    assert rmt_lm.parse_args([*flags, "--model_cfg", "tiny", "--tokenizer", lab.model("llama")]).exact_writes
-    assert not rmt_lm.parse_args(flags).exact_writes
-    assert not rmt_lm.load(tiny.ROOT / "tests/releases/9a763f3/associative-export")[0].args.exact_writes
+    assert rmt_qa.parse_args([*flags, "--model_cfg", "tiny", "--tokenizer", lab.model("llama")]).exact_writes
+    assert not rmt_qa.parse_args([*flags, "--model", lab.model("llama")]).exact_writes
+    assert not rmt_qa.load(tiny.ROOT / "tests/releases/9a763f3/associative-export")[0].args.exact_writes

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from test_rmt_memory import KINDS
 
 import rmt_lm
+import rmt_qa
 from rmt_lm import build_tokenizer
 
 NAMES, PLACES = ["red", "dog"], ["sun", "map", "tree"]
@@ -34,14 +35,14 @@ def write_task(folder, count=24):
 
 
 def load(lab, tmp_path, *flags):
-    args = rmt_lm.parse_args(lab.command("rmt_lm", tmp_path / "run", "--dropout 0 --dtype fp32", *flags))
+    args = rmt_qa.parse_args(lab.command("rmt_qa", tmp_path / "run", "--dropout 0 --dtype fp32", *flags))
     tokenizer = build_tokenizer(args)
     torch.manual_seed(0)
-    return tiny.shake(rmt_lm.build_model(args, tokenizer, {})), tokenizer, rmt_lm.load_data(args, tokenizer, {})[0]
+    return tiny.shake(rmt_qa.build_model(args, tokenizer, {})), tokenizer, rmt_qa.load_data(args, tokenizer, {})[0]
 
 
 def step(model, texts):
-    loss = model(rmt_lm.collate(model, texts))[1]
+    loss = model(rmt_qa.collate(model, texts))[1]
     loss.backward()
     return loss.item()
 
@@ -54,17 +55,18 @@ def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kin
     model.zero_grad()
     assert sum(step(model, [one]) for one in texts) == pytest.approx(together, rel=1e-4)
     torch.testing.assert_close(tiny.gradients(model), gradients, rtol=1e-2, atol=1e-2)
-    assert len(set(rmt_lm.collate(model, texts).begins)) > 2
+    assert len(set(rmt_qa.collate(model, texts).begins)) > 2
 
     # Only the answer and its end count, and what is predicted is what generation writes.
     expected, answers = 0, []
     for context, question, answer, *_ in data["val"].records:
-        reader, prompt = rmt_lm.Reader(model), [2, *context.tolist(), *question.tolist()]
+        reader, prompt = rmt_qa.Reader(model), [2, *context.tolist(), *question.tolist()]
         logits = [reader.read(torch.tensor([part])) for part in [prompt, *answer[:-1, None].tolist()]]
         expected += F.cross_entropy(torch.stack(logits), torch.tensor(answer).long(), reduction="sum").item()
-        answers.append(rmt_lm.generate(model, prompt, 2 * len(answer) + 4, stop=1))
+        answers.append(rmt_qa.generate(model, prompt, 2 * len(answer) + 4, stop=1))
         assert answer[-1] == 1
-    scores, predicted = rmt_lm.evaluate(model, data["val"], 1, stop=1)
+    scores, right = rmt_lm.read_split(model, texts, use_memory=True)
+    predicted = rmt_qa.answer_all(model, texts, right, stop=1)
     assert together == pytest.approx(expected, rel=1e-4) == scores["loss"] * sum(text.scored for text in texts)
     assert predicted == answers
 
@@ -72,13 +74,13 @@ def test_a_record_scores_the_same_alone_and_among_longer_ones(lab, tmp_path, kin
 def test_the_stories_are_read_in_short_segments_until_the_filler_comes(lab, tmp_path):
     flags = [*sum(write_task(tmp_path), []), "--memory associative --overlap 3 --num_mem_tokens 2 --steps 100"]
     model, _, data = load(lab, tmp_path, *flags, "--story_warmup 0.5 --input_size 17")
-    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(1, 101)]
+    batches = [rmt_qa.fetch(model, data["train"], step)[0] for step in range(1, 101)]
     lengths = [batch.segment_length for batch in batches]
     assert set(lengths[:11]) == set(lengths[50:]) == {12} and set(lengths[11:50]) == {2, 3, 4, 6}
 
     short = load(lab, tmp_path, *flags, "--input_size 9")[0]  # its segments are a third as long
     texts = data["train"].sample(0, 0, 6)
-    assert model(rmt_lm.collate(model, texts, shrink=3))[1].item() == pytest.approx(step(short, texts))
+    assert model(rmt_qa.collate(model, texts, shrink=3))[1].item() == pytest.approx(step(short, texts))
     assert step(model, texts) != pytest.approx(step(short, texts))
 
 
@@ -88,22 +90,22 @@ SPACED = "--spaced --memory associative --num_mem_tokens 2 --input_size 98 --sto
 @pytest.mark.parametrize("flags", ["--spaced False", "--max_n_segments 9", "--num_mem_tokens 0 --input_size 96"])
 def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
     model, _, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100", flags)
-    assert {rmt_lm.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
+    assert {rmt_qa.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
 
 
 def test_facts_are_spared_the_noise_only_where_stories_are_long(lab, tmp_path):
     flags = [*sum(write_task(tmp_path), []), SPACED, "--overlap 2 --input_size 24"]
     for more, expected in ("--spaced", True), ("--max_n_segments 9", False), ("--spaced False", False):
         model, _, data = load(lab, tmp_path, *flags, more)
-        assert rmt_lm.Tasks(data["train"], model.args).spare_facts == expected
+        assert rmt_qa.Tasks(data["train"], model.args).spare_facts == expected
 
 
 def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch):
     flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 100 --overlap 2 --input_size 24 --max_n_segments 9"]
     model, tokenizer, data = load(lab, tmp_path, *flags, "--recompute False")
     pushes = []
-    monkeypatch.setattr(rmt_lm.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
-    batch = rmt_lm.fetch(model, data["train"], 100, spare_facts=True)[0]
+    monkeypatch.setattr(rmt_qa.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
+    batch = rmt_qa.fetch(model, data["train"], 100, spare_facts=True)[0]
     model(batch, noise=3.0)
     first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
     assert set(first) == {3.0}
@@ -121,7 +123,7 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
 
 def test_a_spared_text_writes_as_without_noise_and_for_nothing():
     torch.manual_seed(0)
-    association = tiny.shake(rmt_lm.Association(8, rmt_lm.Args(key_width=2, exact_writes=True)))
+    association = tiny.shake(rmt_qa.Association(8, rmt_qa.Args(key_width=2, exact_writes=True)))
     state, m = torch.rand(2, 12, 9), torch.randn(2, 3, 8)
     noise = torch.tensor([0.0, 5.0]).view(2, 1, 1)
     pushed, plain = association.write(state, m, noise), association.write(state, m)
@@ -131,7 +133,7 @@ def test_a_spared_text_writes_as_without_noise_and_for_nothing():
 
 def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):
     model, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100")
-    batches = [rmt_lm.fetch(model, data["train"], step)[0] for step in range(21, 101)]
+    batches = [rmt_qa.fetch(model, data["train"], step)[0] for step in range(21, 101)]
     assert {batch.segment_length for batch in batches} == {12, 16, 24, 96}
     assert sum(batch.segment_length == 96 for batch in batches) == 40
 
@@ -173,14 +175,14 @@ def test_filler_comes_only_between_a_storys_sentences(lab, tmp_path, sentences):
     _, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []))
     story = np.array(tokenizer.encode("".join(sentences), add_special_tokens=False))
     pieces = data["train"].book.hide(story, 500, np.random.default_rng(0))
-    assert [tokenizer.decode(piece) for piece in pieces if np.shares_memory(piece, story)] == sentences
+    assert [tokenizer.decode(piece) for piece, is_fact in pieces if is_fact] == sentences
 
 
 @pytest.mark.parametrize("before, expected", [("red.\n", True), ("他来了。", True), ("red.", False)])
 def test_a_sentence_may_end_with_no_space_after_it(lab, tmp_path, before, expected):
     tokenizer = load(lab, tmp_path, *write_task(tmp_path)[0])[1]
     tokens, (after,) = (tokenizer.encode(text, add_special_tokens=False) for text in (before, "x"))
-    assert rmt_lm.ends_sentence(tokenizer, tuple(tokens), after) == expected
+    assert rmt_qa.ends_sentence(tokenizer, tuple(tokens), after) == expected
 
 
 @pytest.mark.parametrize("names", [("qa.easy.jsonl", "qa.hard.jsonl"), ("qa/1_a.jsonl", "qa_1/a.jsonl")])
@@ -196,7 +198,7 @@ def test_files_with_like_names_are_all_kept(lab, tmp_path, names):
 
 @pytest.mark.parametrize("flag", ["--spaced", "--decoys 0.1"])
 def test_a_flag_of_the_filler_is_refused_without_one(lab, tmp_path, flag):
-    with pytest.raises(rmt_lm.UserError, match="name a book with --filler"):
+    with pytest.raises(rmt_qa.UserError, match="name a book with --filler"):
         load(lab, tmp_path, *write_task(tmp_path)[0], flag)
 
 
@@ -222,30 +224,30 @@ def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path
     flags = "--model_cfg tiny --memory associative --input_size 16 --num_mem_tokens 4 --overlap 3"
     flags += " --curriculum 2 3 --batch_size 8"
     flags += " --steps 150 --warmup 5 --story_warmup 0.2 --device cpu --eval_lengths 4 --eval_examples 21"
-    tiny.main("rmt_lm", flags, "--tokenizer", lab.model("gpt2"), *task, *filler, "--out", out)
+    tiny.main("rmt_qa", flags, "--tokenizer", lab.model("gpt2"), *task, *filler, "--out", out)
     results, lines = tiny.results(out), [json.loads(line) for line in open(out / "test_predictions.jsonl")]
     assert results["test_accuracy"] > 85 > results["test_accuracy_no_memory"] and "test_accuracy_at_4" in results
     assert results["test_accuracy"] == pytest.approx(100 * np.mean([x["prediction"] == x["gold"] for x in lines]))
     assert len(lines) == 21
 
     (tmp_path / "story.txt").write_text("rain! red map. rain rain! rain rain rain! rain rain!\n")
-    tiny.main("rmt_lm", "--device cpu --out", out, "--generate", tmp_path / "story.txt", "--question", "red?")
+    tiny.main("rmt_qa", "--device cpu --out", out, "--generate", tmp_path / "story.txt", "--question", "red?")
     assert capsys.readouterr().out == "map\n"
     (tmp_path / "other.txt").write_text(" milk!" * 50)
-    tiny.main("rmt_lm", "--device cpu --eval_only --out", out, "--filler", tmp_path / "other.txt")
+    tiny.main("rmt_qa", "--device cpu --eval_only --out", out, "--filler", tmp_path / "other.txt")
     assert "filler: 102 tokens for val" in capsys.readouterr().err
 
 
 def test_questions_keep_the_loops_promises(lab, tmp_path):
     flags = [*sum(write_task(tmp_path, 5), []), KINDS["associative"], "--optimizer muon --story_warmup 0.4"]
-    one = lab.run("rmt_lm", tmp_path / "one", *flags, "--grad_accum 2 --save_every 1 --keep 6")
-    resumed = lab.run("rmt_lm", tmp_path / "resumed", *flags, "--resume", one / "step_00000001.pt")
+    one = lab.run("rmt_qa", tmp_path / "one", *flags, "--grad_accum 2 --save_every 1 --keep 6")
+    resumed = lab.run("rmt_qa", tmp_path / "resumed", *flags, "--resume", one / "step_00000001.pt")
     tiny.assert_same_weights(one, resumed)
-    processes.run("rmt_lm", lab.command("rmt_lm", tmp_path / "two", *flags), tmp_path / "log", ranks=2)
+    processes.run("rmt_qa", lab.command("rmt_qa", tmp_path / "two", *flags), tmp_path / "log", ranks=2)
     assert tiny.results(tmp_path / "two") == pytest.approx(tiny.results(one), rel=1e-2)
     (tmp_path / "book.txt").write_text(" milk!" * 50)
     with pytest.raises(SystemExit, match="is not what"):
-        lab.run("rmt_lm", one, *flags)
+        lab.run("rmt_qa", one, *flags)
 
 
 @pytest.mark.parametrize(
@@ -261,4 +263,4 @@ def test_questions_keep_the_loops_promises(lab, tmp_path):
 def test_a_bad_record_is_named(row, message, lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "task.jsonl", [row])
     with pytest.raises(SystemExit, match=message):
-        lab.run("rmt_lm", tmp_path / "run", "--data", data, *write_task(tmp_path)[1])
+        lab.run("rmt_qa", tmp_path / "run", "--data", data, *write_task(tmp_path)[1])

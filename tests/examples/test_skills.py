@@ -16,8 +16,9 @@ from test_moe import TOKENS
 
 import common
 import moe_sft
+import moe_skills
 
-SKILL = "--expert swiglu --num_experts 1 --lora_r 0 --adapter_dim 16 --lr 2e-2 --steps 40 --device cpu"
+SKILL = "--adapter_dim 16 --lr 2e-2 --steps 40 --device cpu"
 ANSWERS = dict(first="red dog sun", second="milk road bird", other="tree fish")
 
 
@@ -28,7 +29,7 @@ def folder(lab, tmp_path_factory):
         rows = [dict(prompt=f"{tiny.sentence(rng, 3, 5)} {name * 3}", completion=answer) for _ in range(60)]
         data = tiny.write_jsonl(folder / f"{name}.jsonl", rows)
         if name != "other":
-            tiny.main("moe_sft", SKILL, "--model", lab.model("llama"), "--data", data, "--out", folder / name)
+            tiny.main("moe_skills", SKILL, "--model", lab.model("llama"), "--data", data, "--out", folder / name)
     return folder
 
 
@@ -39,7 +40,7 @@ def join(folder, out, *flags):
 
 def test_a_join_keeps_the_skills_and_exports_as_a_stock_model(folder, tmp_path):
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    results = moe_sft.main(join(folder, tmp_path / "all", "--steps 20"))
+    results = moe_skills.main(join(folder, tmp_path / "all", "--steps 20"))
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     for name in ("first", "second"):
         alone = tiny.results(folder / name)
@@ -51,20 +52,20 @@ def test_a_join_keeps_the_skills_and_exports_as_a_stock_model(folder, tmp_path):
     assert results["val_other_loss"] == pytest.approx(results["val_other_loss_base"], rel=0.1)
     assert results["val_other_loss_base"] == pytest.approx(results["val_loss_untrained"], rel=1e-4)
 
-    tiny.main("moe_sft", "--out", tmp_path / "all", "--export", tmp_path / "export")
+    tiny.main("moe_skills", "--out", tmp_path / "all", "--export", tmp_path / "export")
     assert f"| `second` | {results['val_second_loss']:.3g} (" in (tmp_path / "export/README.md").read_text()
-    joined = moe_sft.load(tmp_path / "all")[0]
+    joined = moe_skills.load(tmp_path / "all")[0]
     for model in (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export"),
-        moe_sft.load(tmp_path / "export")[0],
+        moe_skills.load(tmp_path / "export")[0],
     ):
         torch.testing.assert_close(model(TOKENS).logits, joined(TOKENS).logits, atol=1e-3, rtol=1e-3)
 
 
 def test_a_router_forced_to_one_expert_gives_that_specialist(folder, lab, tmp_path):
-    moe_sft.main(join(folder, tmp_path, "--steps 3"))
-    joined = moe_sft.load(tmp_path)[0]
-    alone = [moe_sft.load(folder / name)[0] for name in ("first", "second")]
+    moe_skills.main(join(folder, tmp_path, "--steps 3"))
+    joined = moe_skills.load(tmp_path)[0]
+    alone = [moe_skills.load(folder / name)[0] for name in ("first", "second")]
     for e, specialist in enumerate([*alone, transformers.AutoModelForCausalLM.from_pretrained(lab.model("llama"))]):
         for experts in joined.experts:
             experts.router.forward = lambda x, e=e: 100 * torch.eye(3)[[e] * len(x)]
@@ -73,12 +74,12 @@ def test_a_router_forced_to_one_expert_gives_that_specialist(folder, lab, tmp_pa
 
 def test_a_join_resumes_and_runs_on_two_ranks(folder, tmp_path):
     flags = "--steps 4 --log_every 1"
-    moe_sft.main(join(folder, tmp_path / "whole", flags, "--grad_accum 2"))
+    moe_skills.main(join(folder, tmp_path / "whole", flags, "--grad_accum 2"))
     with tiny.stopping_at(2):
-        moe_sft.main(join(folder, tmp_path / "parts", flags, "--grad_accum 2"))
-    tiny.main("moe_sft", "--device cpu --out", tmp_path / "parts")
+        moe_skills.main(join(folder, tmp_path / "parts", flags, "--grad_accum 2"))
+    tiny.main("moe_skills", "--device cpu --out", tmp_path / "parts")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "parts")
-    processes.run("moe_sft", join(folder, tmp_path / "two", flags), tmp_path / "log", ranks=2)
+    processes.run("moe_skills", join(folder, tmp_path / "two", flags), tmp_path / "log", ranks=2)
     assert tiny.column(tmp_path / "two", "loss") == pytest.approx(tiny.column(tmp_path / "whole", "loss"), rel=1e-3)
 
 
@@ -92,14 +93,16 @@ def test_a_join_resumes_and_runs_on_two_ranks(folder, tmp_path):
 )
 def test_runs_that_cant_be_joined_are_refused_by_name(flags, message, folder, lab, tmp_path):
     data = ["--model", lab.model("llama"), "--data", folder / "first.jsonl"]
-    tiny.main("moe_sft", SKILL, flags, "--steps 1", *data, "--out", tmp_path / "third")
+    tiny.main("moe_skills", SKILL, flags, "--steps 1", *data, "--out", tmp_path / "third")
     with pytest.raises(common.UserError, match=message):
-        moe_sft.parse_args(["--experts_from", folder / "first", tmp_path / "third", "--data", folder / "other.jsonl"])
+        moe_skills.parse_args(
+            ["--experts_from", folder / "first", tmp_path / "third", "--data", folder / "other.jsonl"]
+        )
 
 
 def test_a_join_needs_other_requests(folder):
     with pytest.raises(SystemExit, match="a join needs --data"):
-        moe_sft.main(["--experts_from", folder / "first", folder / "second"])
+        moe_skills.main(["--experts_from", folder / "first", folder / "second"])
 
 
 def requests_of(folder, name, target):
@@ -113,43 +116,43 @@ def test_exports_join_without_their_data_and_the_join_outlives_them(bits, folder
     theirs, base = tmp_path / "theirs", shutil.copytree(lab.model("llama"), tmp_path / "theirs/base")
     data = shutil.copy(folder / "first.jsonl", theirs)
     flags = f"--bits {bits} --steps 10 --adapter_dim 12"
-    tiny.main("moe_sft", SKILL, flags, "--model", base, "--data", data, "--out", theirs / "run")
+    tiny.main("moe_skills", SKILL, flags, "--model", base, "--data", data, "--out", theirs / "run")
     skills = [tmp_path / "a/skill", tmp_path / "b/skill"]
-    tiny.main("moe_sft", "--out", theirs / "run", "--export", skills[0])
-    tiny.main("moe_sft", "--out", theirs / "run", "--export", skills[1], "--dtype bf16")
+    tiny.main("moe_skills", "--out", theirs / "run", "--export", skills[0])
+    tiny.main("moe_skills", "--out", theirs / "run", "--export", skills[1], "--dtype bf16")
     assert "--experts_from THIS_FOLDER" in (skills[0] / "README.md").read_text()
-    alone = tiny.main("moe_sft", "--eval_only --out", theirs / "run", "--val_data", folder / "second.jsonl")
+    alone = tiny.main("moe_skills", "--eval_only --out", theirs / "run", "--val_data", folder / "second.jsonl")
     exported = tiny.contents(skills[0]) | tiny.contents(theirs / "run/export")
     shutil.rmtree(theirs)
 
     requests = [requests_of(folder, name, tmp_path / f"{name}.txt") for name in ("first", "second")]
     words = ["--experts_from", *skills, "--data", folder / "other.jsonl", "--steps 4 --max_new_tokens 4 --device cpu"]
     with pytest.raises(SystemExit, match="say where it is with --model"):
-        tiny.main("moe_sft", *words)
+        tiny.main("moe_skills", *words)
     with pytest.raises(SystemExit, match="name a file for each skill with --requests"):
-        tiny.main("moe_sft", *words, "--model", lab.model("llama"))
+        tiny.main("moe_skills", *words, "--model", lab.model("llama"))
     words += ["--requests", *requests]
     with pytest.raises(SystemExit, match="trained on other weights"):
-        tiny.main("moe_sft", *words, "--model", lab.model("llama", initializer_range=0.105))
+        tiny.main("moe_skills", *words, "--model", lab.model("llama", initializer_range=0.105))
     words += ["--model", lab.model("llama")]
-    whole = tiny.main("moe_sft", *words, "--out whole")
+    whole = tiny.main("moe_skills", *words, "--out whole")
     assert {"val_skill_loss", "val_skill_2_loss_later_alone"} <= whole.keys()
 
     with tiny.stopping_at(2):
-        tiny.main("moe_sft", *words, "--out parts")
+        tiny.main("moe_skills", *words, "--out parts")
     for gone in (*skills, *requests):
         shutil.rmtree(gone) if gone.is_dir() else gone.unlink()
-    assert tiny.main("moe_sft", *words, "--out parts") == whole
-    tiny.main("moe_sft", "--out parts --export all")
+    assert tiny.main("moe_skills", *words, "--out parts") == whole
+    tiny.main("moe_skills", "--out parts --export all")
     exported |= {
         f"all/{name}": content for name, content in (tiny.contents("all") | tiny.contents("parts/export")).items()
     }
     assert not [name for name, content in exported.items() if b"firstfirstfirst" in content]
 
-    args, saved = moe_sft.build_parser().reopen("parts", None, False)
+    args, saved = moe_skills.build_parser().reopen("parts", None, False)
     model, template = moe_sft.rebuild(args, saved, torch.device("cpu"))
     args.eval_only, args.val_data, args.eval_examples = True, str(folder / "second.jsonl"), None
-    with moe_sft.routed(model, 0):
+    with moe_skills.routed(model, 0):
         found = moe_sft.evaluate(model, moe_sft.load_data(args, template, None)[0]["val"], "val")
     assert found["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-4)
 
@@ -160,10 +163,10 @@ def test_a_named_file_is_scored_alone_and_a_test_split_too(folder, tmp_path):
             tmp_path / f"data/{split}.jsonl", [json.loads(line) for line in open(folder / "other.jsonl")][part]
         )
     skills = ["--experts_from", folder / "first", folder / "second", "--steps 1 --topk 1 --device cpu"]
-    results = tiny.main("moe_sft", *skills, "--data", tmp_path / "data", "--out all")
+    results = tiny.main("moe_skills", *skills, "--data", tmp_path / "data", "--out all")
     assert {"test_loss", "test_accuracy", "test_accuracy_untrained"} <= results.keys()
     assert tiny.column("all", "grad_norm")[-1] > 0  # --topk 1 trains too
-    named = tiny.main("moe_sft", "--eval_only --out all --val_data", tmp_path / "data/test.jsonl")
+    named = tiny.main("moe_skills", "--eval_only --out all --val_data", tmp_path / "data/test.jsonl")
     assert named["val_loss"] == pytest.approx(results["test_loss"]) != results["val_loss"]
 
 
@@ -175,10 +178,10 @@ def test_conversations_change_topic_and_hold_no_scored_request(folder, tmp_path)
         "--model",
         tiny.checkpoint(folder / "first")["args"]["model"],
     ]
-    args = moe_sft.parse_args(join(folder, tmp_path / "all", *flags, "--max_length 500"))
+    args = moe_skills.parse_args(join(folder, tmp_path / "all", *flags, "--max_length 500"))
     template = moe_sft.build_template(args, {})
-    rows = moe_sft.gather_requests(args, None)
-    data = moe_sft.join_data(template, rows, moe_sft.load_data(args, template, None)[1], args)
+    rows = moe_skills.gather_requests(args, None)
+    data = moe_skills.join_data(template, rows, moe_sft.load_data(args, template, None, moe_skills.tokenise)[1], args)
     changes, asked = set(), set()
     for example in data["train"]:
         turns = template.tokenizer.decode(example.tokens).split("<|start|>user\n")[1:]
@@ -198,19 +201,7 @@ def test_the_first_fit_is_scikit_learns_logistic_regression(monkeypatch):
     torch.manual_seed(0)
     classes, weights = torch.randint(3, (600,)), torch.rand(600)
     x = (torch.randn(600, 5) + torch.eye(3, 5)[classes]) * torch.tensor([9.0, 1, 2, 1, 1])
-    monkeypatch.setattr(moe_sft, "RIDGE", 0.0)
-    ours = (x @ moe_sft.logistic_regression(x, classes, weights, 3).detach().T).softmax(-1)
+    monkeypatch.setattr(moe_skills, "RIDGE", 0.0)
+    ours = (x @ moe_skills.logistic_regression(x, classes, weights, 3).detach().T).softmax(-1)
     theirs = LogisticRegression(C=1e9, fit_intercept=False, max_iter=999).fit(x, classes, weights).predict_proba(x)
     np.testing.assert_allclose(ours, theirs, atol=0.01)
-
-
-def test_accuracy_is_the_share_of_answers_that_greedy_decoding_gives(lab, tmp_path):
-    out = lab.run("moe_sft", tmp_path / "run", "--steps 1")
-    lm, tokenizer = moe_sft.load(out)
-    model, _ = moe_sft.rebuild(*moe_sft.build_parser().reopen(out, None, False), torch.device("cpu"))
-    tokens = lm.generate(input_ids=TOKENS[:, :5], max_new_tokens=9, min_new_tokens=9)[0].numpy()
-    scored = np.isin(np.arange(14), [5, 6, 7, 11, 12, 13])  # two answers
-    spoilt = np.append(tokens[:-1], tokens[-1] + 1)
-    examples = [moe_sft.Example(tokens, scored), moe_sft.Example(spoilt, scored)]
-    assert moe_sft.evaluate(model, examples, "val")["val_accuracy"] == 75
-    assert {"val_accuracy", "val_accuracy_untrained"} <= tiny.results(out).keys()

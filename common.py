@@ -18,8 +18,9 @@ import signal
 import sys
 import threading
 import time
+import uuid
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from glob import glob
@@ -49,7 +50,18 @@ CLEANUP = ExitStack()  # closed when it ends
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. It is shown without a traceback."""
+    """A mistake that the user can fix. It is shown without a traceback."""
+
+
+class InputChanged(UserError):
+    """The data, the base model or another input is not the one that the run in --out was trained on."""
+
+
+class Requeue:
+    """A repeated --restart resumes, so that a requeued job loses nothing. That is, unless an input has changed."""
+
+    is_assumed = False  # the command resumes in spite of its --restart
+    is_ruled_out = False  # it has found a changed input, and now starts anew
 
 
 def say(message: str) -> None:
@@ -125,9 +137,31 @@ def interrupted() -> bool:
     return total(len(SIGNALS)) > 0
 
 
-@contextmanager
-def entry_point() -> Iterator[None]:
+def entry_point() -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Decorates main(): a user's mistake becomes one message and exit code 1."""
+
+    def decorate(main: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(main)
+        def command(*args: Any, **kwargs: Any) -> T:
+            Requeue.is_assumed = Requeue.is_ruled_out = False
+            with ending_cleanly():
+                try:
+                    return main(*args, **kwargs)
+                except InputChanged:
+                    if not Requeue.is_assumed:
+                        raise
+                say("an input has changed since this command began the run, so --restart starts anew")
+                Requeue.is_ruled_out = True
+                CLEANUP.close()
+                return main(*args, **kwargs)
+
+        return command
+
+    return decorate
+
+
+@contextmanager
+def ending_cleanly() -> Iterator[None]:
     WARNED.clear()
     SIGNALS.clear()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -226,12 +260,26 @@ def join_ranks(device: torch.device) -> None:
 
     timeout = timedelta(hours=6)  # the others wait while rank 0 tokenises
     store = next(dist.rendezvous("env://", timeout=timeout))[0]
-    # After a restart the store still has the old keys. torchrun's own count of restarts differs between nodes.
-    attempt = store.add(f"starts of rank {rank()}", 1)
-    store = dist.PrefixStore(str(attempt), store)
+    store = dist.PrefixStore(name_of_attempt(store), store)  # after a restart the store still has the old keys
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # host numbers never wait for the GPU
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world(), timeout=timeout)
     atexit.register(dist.destroy_process_group)
+
+
+def name_of_attempt(store: Any) -> str:
+    """Rank 0 draws it, and tells whichever processes are alive now. A count of restarts would differ between ranks."""
+    me = uuid.uuid4().hex
+    if rank() > 0:
+        store.set(f"process of rank {rank()}", me)
+        attempt = store.get(f"attempt of {me}").decode()
+        store.add(f"ranks in {attempt}", 1)
+        return attempt
+    while store.add(f"ranks in {me}", 0) < world() - 1:
+        for other in range(1, world()):
+            process = store.get(f"process of rank {other}").decode()
+            store.set(f"attempt of {process}", me)
+        time.sleep(0.05)
+    return me
 
 
 def keep_freed_memory() -> None:
@@ -259,7 +307,7 @@ def sync_gradients(model: nn.Module, now: bool) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def summed(tensor: Tensor) -> Tensor:
+def summed(tensor: Any) -> Tensor:
     """Over the ranks."""
     tensor = tensor.clone()
     if world() > 1:
@@ -418,6 +466,7 @@ EXPORT_FLAGS = "run.json"
 EXPORT_TENSORS = "trained.safetensors"
 PLACES = ["model", "model_cfg", "config", "tokenizer", "data", "val_data", "filler", "init_from"]  # may be paths
 STATE_FILE = "run_state.json"
+MOVING = "earlier/.moving.json"  # the files that are on their way to earlier/: see `Run.set_aside`
 
 
 class State(TypedDict, total=False):
@@ -507,6 +556,7 @@ def read_export(path: Path) -> Saved:
     for name in PLACES:
         if str(saved["args"].get(name)).startswith("./"):
             saved["args"][name] = os.path.abspath(path.parent / saved["args"][name])
+    check_export(path.parent, saved)
     tensors = {}
     if EXPORT_TENSORS in saved["files"]:
         tensors = safetensors.torch.load_file(path.with_name(EXPORT_TENSORS))
@@ -514,19 +564,35 @@ def read_export(path: Path) -> Saved:
     for shard in path.parent.glob("model*.safetensors"):
         with safetensors.safe_open(shard, "pt") as file:
             tensors |= {ours[name]: file.get_tensor(name) for name in file.keys() if name in ours}
-    if len(tensors) < len(ours):
-        raise UserError(f"{path.parent} is not a whole export: a weight file is missing")
     return saved | dict(model=tensors)
 
 
+def check_export(folder: Path, saved: Saved) -> None:
+    """The files that hold its model must be there, and be the ones that were written."""
+    for name in saved["files"]:
+        if not re.fullmatch(r"config\.json|.*\.safetensors.*", name):
+            continue
+        problem = f"{folder} is a damaged export (copy it again, or export the run to a new folder): {name}"
+        if not (folder / name).exists():
+            raise UserError(f"{problem} is missing")
+        with blame(f"{problem} can't be read"):
+            if name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+            else:
+                safetensors.safe_open(folder / name, "pt")
+        if saved.get("samples", {}).get(name) not in (None, sampled([folder / name])):
+            raise UserError(f"{problem} has changed")
+
+
 def upgrade(saved: Saved, path: Path) -> Saved:
-    """What any release saved, in today's form. Only this and the next three know that there were releases."""
+    """What any release saved, in today's form. Only this and the next four know that there were releases."""
     if saved.get("version") == VERSION:
         return saved
     if "version" not in saved:
         saved = upgrade_from_0_1(saved, path)
     drop_moved_flags(saved)
     saved["args"].pop("cache_dir", None)
+    saved["args"].setdefault("split_seed", saved["args"].get("seed", 0))  # up to 0.4.0, --seed drew the split too
     saved["notes"].pop("source", None)  # today's code differs from it, and that is no edit
     saved["examples_may_differ"] = True  # from those that today's rules make of the same files
     last = path.with_name("last.pt")
@@ -548,6 +614,12 @@ def drop_moved_flags(saved: Saved) -> None:
     if "input_size" in args:  # by its flags, since a copy of a script may have any name
         saved.get("also", {}).pop("accuracy", None)
         saved.get("also", {}).pop("task", None)
+
+
+def earlier_fingerprints(args: Args) -> list[str]:
+    """Up to 0.4.0 a base was known by the bytes of all its safetensors files, even of one that isn't loaded."""
+    folder = base_folder(args)
+    return [sampled(weight_files(folder)), sampled(sorted(folder.glob("*.safetensors")))]
 
 
 def upgrade_state(folder: Path) -> State:
@@ -606,11 +678,11 @@ def restore(model: Any, tokenizer: Any, saved: Saved, allow_new: bool = False) -
     """Every tensor must find its place and, unless `allow_new`, every trained weight its tensor."""
     tensors = saved["model"]
     weights = named_weights(model)
-    for name, found in describe_base(model.args, tokenizer).items():
-        is_used = name == "tokenizer" or weights.keys() - tensors.keys()
-        if is_used and saved["notes"].get(name, found) != found:
-            what = f"the {'tokenizer' if name == 'tokenizer' else 'weights'} of {model.args.model or 'this run'}"
-            raise UserError(f"{what} changed after the run was trained: put the old files back, or train anew")
+    needs_weights = bool(weights.keys() - tensors.keys())
+    for part in base_differences(saved["notes"], model.args, tokenizer):
+        if part != "weights" or needs_weights:
+            what = f"the {part} of {model.args.model or 'this run'} changed after the run was trained"
+            raise InputChanged(f"{what}: put the old files back, or train anew with --restart")
     places = weights | named_buffers(model)
     loaded = saved.get("stock_prefix") or ()  # an export's stock files came in with --model
     trained = [name for name, weight in weights.items() if weight.requires_grad]
@@ -627,19 +699,81 @@ def restore(model: Any, tokenizer: Any, saved: Saved, allow_new: bool = False) -
         places[name].data.copy_(tensor)
 
 
-def describe_base(args: Args, tokenizer: Any) -> dict[str, str]:
+# ---- Fingerprints: an input is known by its content, and never by its path
+
+NO_SETTING = "^_|version|dtype|architectures|auto_map|use_cache|dropout|pdrop|token_id"  # these keys change no output
+
+
+def describe_base(args: Args, tokenizer: Any) -> dict[str, Any]:
     """Fingerprints of what a run depends on and doesn't save."""
+    found: dict[str, Any] = dict(tokenizer=digest(sorted(tokenizer.get_vocab().items())))
+    if args.model:
+        folder = base_folder(args)
+        found["base"] = describe_weight_files(folder)
+        with blame(f"can't read the config of {args.model}"):
+            config = json.loads((folder / "config.json").read_bytes())
+        plain = {name: value for name, value in config.items() if not isinstance(value, dict) or "rope" in name}
+        found["settings"] = {name: value for name, value in plain.items() if not re.search(NO_SETTING, name)}
+    return found
+
+
+def base_differences(notes: Mapping[str, Any], args: Args, tokenizer: Any) -> list[str]:
+    """The parts of --model that are not those that a checkpoint's `notes` describe."""
+    found = describe_base(args, tokenizer)
+    parts = []
+    if notes.get("tokenizer", found["tokenizer"]) != found["tokenizer"]:
+        parts.append("tokenizer")
+    if args.model and notes.get("base", found["base"]) not in [found["base"], *earlier_fingerprints(args)]:
+        parts.append("weights")
+    for name, value in found.get("settings", {}).items():
+        if notes.get("settings", {}).get(name, value) != value:
+            parts.append(f"setting {name} in config.json")
+    return parts
+
+
+def base_folder(args: Args) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
-    found = dict(tokenizer=digest(sorted(tokenizer.get_vocab().items())))
-    if args.model:
-        folder = Path(args.model)
-        if not folder.is_dir():
-            caches = vars(args).get("hub_cache"), None
-            configs = (try_to_load_from_cache(args.model, "config.json", cache) for cache in caches)
-            folder = Path(next(filter(None, configs), "")).parent
-        found["base"] = sampled(sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")))
-    return found
+    if Path(args.model).is_dir():
+        return Path(args.model)
+    caches = vars(args).get("hub_cache"), None
+    configs = (try_to_load_from_cache(args.model, "config.json", cache) for cache in caches)
+    return Path(next(filter(None, configs), "")).parent
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers loads."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    return []
+
+
+def describe_weight_files(folder: Path) -> str:
+    """It is the same however the weights are sharded."""
+    files = weight_files(folder)
+    if any(file.suffix == ".bin" for file in files):
+        return sampled(files)
+    samples: dict[str, str] = {}
+    for file in files:
+        with safetensors.safe_open(file, "pt") as tensors:
+            samples |= {name: describe_tensor(tensors.get_tensor(name)) for name in tensors.keys()}
+    return digest(sorted(samples.items()))
+
+
+def describe_tensor(tensor: Tensor) -> str:
+    """From the starts of eight stretches, so that little of a large one is read from the disk."""
+    sample = torch.cat([stretch[:256] for stretch in tensor.flatten().tensor_split(8)])
+    return digest(list(tensor.shape), sample.float().numpy())
+
+
+def describe_checkpoint(saved: Saved, path: Path) -> str:
+    """Of the weights in a checkpoint or an export."""
+    own = sorted((name, describe_tensor(tensor)) for name, tensor in saved["model"].items())
+    return digest(own, describe_weight_files(path.parent) if path.suffix == ".json" else "")
 
 
 def sampled(files: Iterable[Path]) -> str:

@@ -309,6 +309,7 @@ def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
             balance += losses.balance.detach() / scored
             objective += part.detach()
             counts += losses.counts
+        tokens = common.total(sum(sum(batch.lengths) for batch in batches))
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -320,7 +321,7 @@ def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
             shares.copy_(all_counts / all_counts.sum(1, keepdim=True))
         scaler.update()
         optimizer.zero_grad()
-        run.count(scored, finite)
+        run.count(tokens, finite)
 
         if run.due(args.log_every):
             terms = dict(objective=common.total(objective), balance=common.total(balance))
@@ -395,7 +396,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
         return {}
     run.restore_best()
     results = run.report(final_results(model, template, data))
-    export(model, template, run)
+    export(model, template, run, data["val"])
     run.end()
     return results
 
@@ -1015,7 +1016,7 @@ Splits = dict[str, Callable[[], Iterator[Row]]]  # each reads its records anew
 
 def divide_rows(sources: dict, args: Args, about: dict) -> Splits:
     """Where no validation split is given, some of the training records become one."""
-    places = readers.divide(input_keys(sources), about, args.seed)
+    places = readers.divide(input_keys(sources), about, args.split_seed)
 
     def placed(split: str) -> Iterator[Row]:
         if split in sources and split != "train":
@@ -1074,11 +1075,12 @@ def load_data(args: Args, template: Template, config: Any, tokenise: Callable = 
     limit = length_limit(args, config)
     sources = readers.find_splits(args) if args.data else demo_splits()
     more = dict(template=template.source, today=template.today, max_length=limit)
-    stored, about = readers.cached(tokenise, sources, template.tokenizer, args, "eval_examples seed", **more)
+    stored, about = readers.cached(tokenise, sources, template.tokenizer, args, "eval_examples split_seed", **more)
     if about["share_cut"] > 0.1 and args.max_length is None:
         problem = f"{about['share_cut']:.0%} of the answers' tokens lie past {limit:,}, and would be cut"
         raise UserError(f"{problem}: raise --max_length, or accept that with --max_length {limit}")
     data = {split: Examples(rows) if split == "train" else list(Examples(rows)) for split, rows in stored.items()}
+    about["sizes"] = {split: f"{len(examples):,} examples" for split, examples in data.items() if split != "train"}
     show_example(next(iter(data.values())), template.tokenizer)
     return data, about
 
@@ -1489,7 +1491,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code={remote}, use_kernels=False)
 tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code={remote})
 chat = [dict(role="user", content="Hello")]
-prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens={most})[0]))
 """
 
@@ -1532,19 +1534,24 @@ def rebuild(args: Args, saved: common.Saved, device: torch.device, dequantise: b
     return model, template
 
 
-def export(model: MoE, template: Template, run: run_folder.Run, more: str = "") -> dict[str, float]:
+def export(model: MoE, template: Template, run: run_folder.Run, val: Sequence = (), **card: str) -> dict[str, float]:
     """--export writes the whole model, for transformers. A run's own export/ has only what was trained.
 
-    `more` is a section for the model card.
+    It is checked on some of the `val` examples, whose losses training has moved. `card` goes to `write_card`.
     """
     args = model.args
     device = model.lm.device
-    probes = run_folder.probes(model.lm)
+    probes = sorted(val, key=lambda example: len(example.tokens))[:8]
+    probes = probes or [Example(tokens, tokens >= 0) for tokens in run_folder.probes(model.lm)]
 
     def own_losses(model: MoE = model) -> list[float]:
-        batches = [collate([Example(tokens, tokens >= 0)], device) for tokens in probes]
-        with nullcontext() if args.export else common.autocast(args, device):
-            return [float(model(batch).prediction) / len(batch.targets) for batch in batches]
+        """Of each token."""
+        losses = []
+        for batch in (collate([example], device) for example in probes):
+            with nullcontext() if args.export else common.autocast(args, device):
+                logits = model.logits(model.final_states(batch)[:64])
+            losses += F.cross_entropy(logits, batch.targets[:64], reduction="none").tolist()
+        return losses
 
     def reloaded_losses(folder: Path) -> list[float]:
         """As `load` does it, but in the run's dtype, so that it fits where the run did."""
@@ -1556,9 +1563,11 @@ def export(model: MoE, template: Template, run: run_folder.Run, more: str = "") 
     def stock_losses(folder: Path) -> list[float]:
         settings = dict(dtype=torch.float32, trust_remote_code=has_own_code(args) or args.trust_remote_code)
         lm = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **settings)
-        return [float(F.cross_entropy(lm(row[None, :-1]).logits[0], row[1:])) for row in torch.tensor(probes)]
+        rows = [torch.tensor(example.tokens) for example in probes]
+        losses = [F.cross_entropy(lm(row[None, :-1]).logits[0], row[1:], reduction="none") for row in rows]
+        return torch.cat(losses).tolist()
 
-    write = functools.partial(write_whole if args.export else write_trained, template, run, more)
+    write = functools.partial(write_whole if args.export else write_trained, template, run, card)
     if args.export:
         run_folder.export(run, write, own_losses, stock_losses, args.dtype)
     else:
@@ -1570,18 +1579,18 @@ def has_own_code(args: Args) -> bool:
     return args.num_experts > 0 and args.expert == "adapter"
 
 
-def write_trained(template: Template, run: run_folder.Run, more: str, folder: Path) -> None:
+def write_trained(template: Template, run: run_folder.Run, card: dict, folder: Path) -> None:
     lm, tokenizer = for_users(run.model, template, merge=False)
     tokenizer.save_pretrained(folder)
     if not run.args.num_experts:
         write_adapter(lm, run.args, folder)
     stock_models.suit_transformers_4(folder)
     usage = USAGE.format(**run_folder.script_in_card(run))
-    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, usage, more)
+    run_folder.write_card(run, folder, "Trained weights for a language model", INPUTS, usage, **card)
     run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
 
 
-def write_whole(template: Template, run: run_folder.Run, more: str, folder: Path) -> None:
+def write_whole(template: Template, run: run_folder.Run, card: dict, folder: Path) -> None:
     args = run.args
     trained = list(run.checkpoint()["model"])
     lm, tokenizer = for_users(run.model, template, merge=True)
@@ -1602,9 +1611,12 @@ def write_whole(template: Template, run: run_folder.Run, more: str, folder: Path
         experts = {name[name.index("experts.") :]: name for name in trained if ".experts." in name}
     hub = dict(library_name="transformers", pipeline_tag="text-generation")
     usage = STOCK_USAGE.format(remote=has_own_code(args), most=args.max_new_tokens)
-    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, more, **hub)
+    run_folder.write_card(run, folder, "A fine-tuned language model", inputs, usage, **card, **hub)
     trained_with = dict(bits=args.bits, model=None if os.path.isabs(args.model) else args.model)  # `changed` hides them
-    run_folder.write_run_json(run, folder, {}, changed, in_stock_files=experts, trained_with=trained_with)
+    trained_on = common.describe_base(args, template.tokenizer)
+    run_folder.write_run_json(
+        run, folder, {}, changed, in_stock_files=experts, trained_with=trained_with, trained_on=trained_on
+    )
 
 
 def write_adapter(lm: Any, args: Args, folder: Path) -> None:
@@ -1761,6 +1773,9 @@ def preset(args: Args) -> dict[str, Any]:
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, _ = build_parser().resolve(argv, preset, PAPER)
     settle_flags(args, typed)
+    if args.topk == 1 and args.num_experts > 1 and options.trains(args):
+        problem = "with --topk 1 the one gate is always 1, so only the balance loss trains the router"
+        common.warn(f"{problem}. docs/hacking.md#another-router shows a change that lets the task train it")
     return args
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import functools
+import json
 import os
 import re
 import shlex
@@ -40,11 +41,13 @@ def boolean(text: str) -> bool:
 
 def place(text: str) -> str | None:
     """A Hub id as it is, a local path or glob made absolute. The papers' launch lines write None for nothing."""
+    if text in ("None", "True"):  # and True for the latest checkpoint, which is our default
+        return None
     if os.path.exists(text):
         return os.path.abspath(text)
     if glob(text, recursive=True):
         return os.path.join(escape(os.getcwd()), text)
-    return None if text in ("None", "True") else text  # and True for the latest checkpoint, which is our default
+    return text
 
 
 def not_empty(convert: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -113,6 +116,7 @@ class Parser(argparse.ArgumentParser):
         flag = self.section("model")
         flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
         flag("--model", type=place, help="Hub id or folder")
+        flag("--split_seed", type=WHOLE, default=0, help="seed of the validation split, where one is held out")
         flag = self.section("training")
         flag("--init_from", type=place, help="start from another run's weights")
         flag("--lr", type=REAL, help=f"peak learning rate; {PRESETS}")
@@ -143,6 +147,7 @@ class Parser(argparse.ArgumentParser):
         flag("--eval_only", **SWITCH, help="score the run in --out")
         flag("--generate", metavar="FILE", help="write the model's output for the text or the records in this file")
         flag("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+        flag("--skip_export", **SWITCH, help="don't write OUT/export at the end of training")
         flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
         flag("--dtype", choices=["auto", *DTYPES], default="auto", help="auto is bf16 on a GPU, and fp32 on a CPU")
         flag("--compile", **SWITCH, help="torch.compile each layer")
@@ -243,7 +248,8 @@ class Parser(argparse.ArgumentParser):
         typed = self.typed(argv)
         args = self.with_defaults(typed)
         check_command(args)
-        if args.restart and self.is_requeued(Path(args.out), words):
+        if args.restart and not common.Requeue.is_ruled_out and self.is_requeued(Path(args.out), words):
+            common.Requeue.is_assumed = True
             del typed["restart"]
         return typed
 
@@ -326,6 +332,8 @@ def check_command(args: Args) -> None:
     restarts_and_more = args.restart and (args.resume or not trains(args))
     if exports_and_more or restarts_and_more:
         raise UserError("--export and --restart are commands of their own: leave out the other")
+    if args.export and Path(args.export).resolve() == Path.cwd():
+        raise UserError("--export would replace the current directory: name a new folder, such as --export model")
     if args.generate and not os.path.exists(args.generate):
         raise UserError(f"--generate {args.generate}: no such file")
 
@@ -346,6 +354,8 @@ def find_checkpoint(args: Args) -> tuple[Path | None, bool]:
     own = None
     if not args.restart:
         own = common.best_file(Path(args.out, "last.pt") if trains(args) else args.out)
+    if own and own.name in files_on_the_move(Path(args.out)):
+        own = None
     if args.resume and not (own and trains(args) and has_gone_back(own, args.resume)):
         own = common.best_file(args.resume)
         if not own:
@@ -357,6 +367,13 @@ def find_checkpoint(args: Args) -> tuple[Path | None, bool]:
     if args.init_from:
         return common.best_file(args.init_from) or Path(args.init_from), False
     return None, False
+
+
+def files_on_the_move(out: Path) -> list[str]:
+    """Those that a killed command had begun to move to earlier/. They are no longer the run's."""
+    with suppress(OSError):
+        return json.loads((out / common.MOVING).read_bytes())["files"]
+    return []
 
 
 def has_gone_back(last: Path, snapshot: str) -> bool:

@@ -253,6 +253,7 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
                     part = ddp(batch) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
             loss += part.detach()
+        tokens = common.summed(sum(batch.mask.sum() for batch in batches))
         batches = fetch(model, sampler, step + 1, trees)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -262,7 +263,7 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        run.count(scored, finite)
+        run.count(tokens, finite)
 
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm)
@@ -289,14 +290,14 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if args.export:
         return export(model, run)
     if args.eval_only:
-        return run.report(final_results(model, tokenizer, data))
+        return report(final_results(model, tokenizer, data), run)
 
     plan_steps(args, data)
     train(model, tokenizer, data, run)
     if run.is_interrupted:
         return {}
     run.restore_best()
-    results = run.report(final_results(model, tokenizer, data))
+    results = report(final_results(model, tokenizer, data), run)
     export(model, run)
     run.end()
     return results
@@ -505,6 +506,11 @@ class Task(NamedTuple):
     headless: Sequence[str] = ()  # the columns of a download that has no header
     most_rows: int | None = None
     validates_on_test: bool = False
+    is_exact: bool = False  # --exact_labels
+
+    def spelling(self, label: Any) -> str:
+        """Two labels are the same if this is."""
+        return str(label).strip() if self.is_exact else plain(label)
 
     @property
     def classes(self) -> list[str]:
@@ -750,35 +756,49 @@ def describe_table(sources: dict, _: None, args: Args, about: dict) -> list:
     if not fields:
         raise UserError(f"{rows[0].where}: pass --label_field and --text_fields; found: {', '.join(rows[0])}")
     about["table"] = dict(hub="", fields=fields, labels=[], metrics=QA.split(), label_fields=[label])
+    about["table"]["is_exact"] = args.exact_labels
 
     spellings = Counter(answer for row in rows for answer in table_answers(row, label)[:1])
-    spelled = {plain(word): word for word, _ in reversed(spellings.most_common())}  # the commonest spelling wins
+    same = str if args.exact_labels else plain
+    spelled = {same(word): word for word, _ in reversed(spellings.most_common())}  # the commonest spelling wins
     is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value) for value in spelled)
-    values = sorted(spelled, key=float if is_numeric else str)
+    values = sorted(sorted(spelled), key=float if is_numeric else str)
+    counts = Counter(map(same, spellings.elements()))
     say(f"reading {', '.join(fields)} as the text, and {label} as the answer, with {len(values):,} values")
     warn_of_odd_labels(label, values, is_numeric)
 
     most_classes = min(max(len(rows) // 2, 2), 200)
     if args.label_names:
         values = named_values(values, args.label_names)
-        about["table"] |= describe_classes(args.label_names, values, spellings)
+        about["table"] |= describe_classes(args.label_names, values, counts)
     elif has_several_answers(rows[0], label) or not 1 < len(values) <= most_classes:
         say("these are not classes, so the answers are free text")
     else:
-        labels = values if is_numeric else [spelled[value] for value in values]
-        about["table"] |= describe_classes(labels, values, spellings)
+        about["table"] |= describe_classes([spelled[value] for value in values], values, counts)
     return []
 
 
 def warn_of_odd_labels(field: str, values: list[str], is_numeric: bool) -> None:
     if is_numeric and len(values) > 10 and "." in "".join(values):
         warn(f"{field} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
-    known = set(values)
+    if not is_numeric and (mixed := next(mixes_of_labels(values), None)):
+        warn(f"{field} has several labels in a cell, as in {mixed!r}, and each mix is a class: train one run a label")
+
+
+def mixes_of_labels(values: list[str]) -> Iterator[str]:
+    """Those whose parts, between marks of any one kind, are labels too or come in another order elsewhere."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"^\W+|\W+$", "", plain(text))
+
+    known = set(map(bare, values))
+    orders: dict[frozenset[str], list[str]] = {}
     for value in values:
-        parts = {plain(part) for part in re.split("[|,;]", value)}
-        if len(parts & known) > 1:
-            warn(f"{field} has several labels in a row, as in {value!r}, and each mix is a class: train one per label")
-            return
+        for mark in set(re.findall(r"\W", value)):
+            parts = [part for part in map(bare, value.split(mark)) if part]
+            is_reordered = mark != " " and orders.setdefault(frozenset(parts), parts) != parts
+            if len(known.intersection(parts)) > 1 or is_reordered:
+                yield value
 
 
 def named_values(values: list[str], label_names: list[str]) -> list[str]:
@@ -793,10 +813,10 @@ def named_values(values: list[str], label_names: list[str]) -> list[str]:
     return values
 
 
-def describe_classes(labels: list[str], values: list[str], spellings: Counter[str]) -> dict[str, Any]:
-    """The fields of a Task that go by its classes."""
+def describe_classes(labels: list[str], values: list[str], rows: Counter[str]) -> dict[str, Any]:
+    """The fields of a Task that go by its classes. `rows` counts each of the values."""
     label_of = dict(zip(values, labels, strict=True))
-    sizes = Counter(label_of[plain(word)] for word in spellings.elements()).most_common()
+    sizes = Counter(label_of[value] for value in rows.elements()).most_common()
     counts = [f"{name} {size:,}" for name, size in reversed(sizes)]
     say(f"rows in each class: {listing(counts, 20)}")  # so that a typo shows
     metrics = ["accuracy", "f1" if len(set(labels)) == 2 else "macro_f1"]
@@ -812,7 +832,7 @@ def find_tasks(args: Args, extra: dict[str, Any]) -> dict[str, Task]:
     if args.datasets:
         return {name: TASKS[name] for name in args.datasets}
     if "table" not in extra:
-        flags = "text_fields label_field label_names"
+        flags = "text_fields label_field label_names exact_labels"
         extra["table"] = readers.cached(describe_table, find_sources("table", args), None, args, flags)[1]["table"]
     task = Task(**extra["table"])
     if len(args.text_fields or task.fields) != len(task.fields):
@@ -847,7 +867,7 @@ def class_targets(task: Task, args: Args) -> list[str]:
     """What T5 is to write for each of the task's labels."""
     if args.targets == "digits":
         return [str(task.labels.index(word) if args.classes == "ranked" else i) for i, word in enumerate(task.labels)]
-    return names(wording(task, args).labels) or [word.lower() for word in task.labels]
+    return names(wording(task, args).labels) or [word if task.is_exact else word.lower() for word in task.labels]
 
 
 def source_parts(name: str, task: Task, row: Row, args: Args) -> list[str]:
@@ -881,7 +901,7 @@ def make_example(name: str, task: Task, row: Row, args: Args) -> Example:
 def label_map(task: Task) -> dict[str, str]:
     """The label for each way that the data may write one."""
     ways = task.labels, task.spellings, task.values or range(len(task.labels))
-    return {plain(key): label for keys in ways for key, label in zip(keys, task.labels, strict=False)}
+    return {task.spelling(key): label for keys in ways for key, label in zip(keys, task.labels, strict=False)}
 
 
 def gold_answers(task: Task, row: Row, labels: dict[str, str]) -> list[str]:
@@ -892,8 +912,8 @@ def gold_answers(task: Task, row: Row, labels: dict[str, str]) -> list[str]:
     if field and not task.hub and has_several_answers(row, field):
         return table_answers(row, field)
     value = row.text(field).strip() if field else ""
-    if plain(value) in labels:
-        return [labels[plain(value)]]
+    if task.spelling(value) in labels:
+        return [labels[task.spelling(value)]]
     if not value or (task.hub or labels) and plain(value) in ("-1", "-"):
         return []
     if labels:
@@ -921,6 +941,8 @@ def read_examples(name: str, task: Task, split: str, source: Any, args: Args) ->
         raise UserError(f"{name} {split}: no row has any text in {', '.join(task.fields)}: see --text_fields")
     if blank:
         warn(f"{name} {split}: {len(blank):,} of {len(rows):,} rows have no text, the first at {blank[0].where}")
+    if task.classes and not task.hub:
+        warn_of_merged_labels(split, task, rows)
     targets = dict(reversed([*zip(task.labels, class_targets(task, args), strict=True)]))
     examples = []
     for row in readers.naming_columns(name, rows):
@@ -931,6 +953,20 @@ def read_examples(name: str, task: Task, split: str, source: Any, args: Args) ->
         group = task.group(row) if task.group else ""
         examples.append(make_example(name, task, row, args)._replace(target=target, golds=golds, group=group))
     return examples
+
+
+def warn_of_merged_labels(split: str, task: Task, rows: list[Row]) -> None:
+    """They may be one label as different people typed it, or two, as Mb and MB are."""
+    (field,) = task.label_fields
+    trained = {task.spelling(label): label for label in task.labels}
+    spellings: dict[str, Counter[str]] = {}
+    for word in (row.text(field).strip() for row in rows if field in row):
+        same = task.spelling(word)
+        spellings.setdefault(same, Counter({trained.get(same, word): 0}))[word] += 1
+    for counts in spellings.values():
+        if len(counts) > 1:
+            merged = " and ".join(f"{word!r} ({count:,} rows)" for word, count in counts.items())
+            warn(f"{split}: {merged} count as one class. To keep them apart, train with --exact_labels")
 
 
 def grouped(examples: list[Example]) -> list[list[Example]]:
@@ -949,7 +985,7 @@ def split_examples(name: str, task: Task, sources: dict[str, Any], args: Args, a
     if task.classes and has_few_rows and is_only_task and not args.hold_out_test:
         inputs.setdefault("val", [])  # with under 20 rows to choose by, chance would pick the best weights
     classes = [group[0].golds[0] for group in groups.get("train", [])] if task.classes else []
-    places = readers.divide(inputs, about, args.seed, 0.1, classes)
+    places = readers.divide(inputs, about, args.split_seed, 0.1, classes)
     for group, place in zip(groups.pop("train", []), places, strict=True):
         groups.setdefault(place, []).append(group)
     if args.hold_out_test and not groups.get("test"):
@@ -1040,7 +1076,7 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
 
 def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, dict[str, Any]]:
     """The splits, and their fingerprints. `extra` gains the length of each task's longest target."""
-    flags = "datasets text_fields label_field targets wording classes add_task_prefix add_verbalizer seed"
+    flags = "datasets text_fields label_field targets wording classes add_task_prefix add_verbalizer split_seed"
     flags += " max_source_length max_target_length hold_out_test eval_examples"
     data = Data({}, {})
     abouts = []
@@ -1063,6 +1099,7 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
             held_keys=[key for one in abouts for key in one.get("held_keys", [])],
             inputs=functools.reduce(run_folder.with_earlier, [one["inputs"] for one in abouts]),
         )
+    about["sizes"] = {split: f"{sum(map(len, tasks.values())):,} rows" for split, tasks in data.scored.items()}
     return data, about
 
 
@@ -1286,7 +1323,7 @@ def interpret(task: Task, output: str, example: Example, written: dict[str, str]
     if task.names_referent and example.group:
         said, asked = (set(readers.squad_words(text, DETERMINERS)) for text in (output, example.group))
         return str(bool(said) and (said <= asked or asked <= said)).lower()
-    return written.get(plain(output), output.strip())
+    return written.get(task.spelling(output), output.strip())
 
 
 # ---- Evaluation and generation
@@ -1317,7 +1354,7 @@ def answer(
     task = find_tasks(args, model.extra)[name]
     ranks_labels = is_ranked(task, args) or (with_probabilities and task.classes)
     tree = label_tree(encode_labels(task, tokenizer, args), model) if ranks_labels else None
-    written = dict(zip(map(plain, class_targets(task, args)), task.labels, strict=True))
+    written = dict(zip(map(task.spelling, class_targets(task, args)), task.labels, strict=True))
     longest = longest_answer(model, name, task, examples)
 
     loss = 0.0
@@ -1375,8 +1412,22 @@ def validate(model: PromptT5, tokenizer: Any, data: Data) -> tuple[dict[str, flo
     split = "val" if "val" in data.scored else "train"
     metrics, _ = evaluate(model, tokenizer, split, data)
     tasks = find_tasks(model.args, model.extra)
-    firsts = [metrics[key(split, name, task.metrics[0], model.args)] for name, task in tasks.items()]
+    chosen = {name: choosing_metric(task, data.scored[split][name]) for name, task in tasks.items()}
+    firsts = [metrics[key(split, name, metric, model.args)] if metric else 0.0 for name, metric in chosen.items()]
     return metrics, float(np.mean(firsts)) - 1e-6 * metrics[f"{split}_loss"]
+
+
+def choosing_metric(task: Task, examples: list[Example]) -> str | None:
+    """The first of the task's metrics that is defined on these examples. With none, the loss decides."""
+    golds = {example.golds[0] for example in examples}
+    undefined = ["matthews", "pearson", "spearman"] if len(golds) == 1 else []
+    if task.labels and (task.positive or task.labels[-1]) not in golds:
+        undefined.append("f1")
+    metric = next((metric for metric in task.metrics if metric not in undefined), None)
+    if metric != task.metrics[0]:
+        problem = f"the validation rows have only {listing(sorted(golds))}, so their {task.metrics[0]} is always 0"
+        warn(f"{problem}, and {metric or 'the loss'} picks the best weights")
+    return metric
 
 
 def without_prompts(model: PromptT5) -> PromptT5:
@@ -1386,8 +1437,8 @@ def without_prompts(model: PromptT5) -> PromptT5:
     return bare
 
 
-def details(found: Answer, example: Example) -> dict[str, Any]:
-    known = dict(probabilities=found.probabilities or None, id=example.id)
+def details(found: Answer, row_id: Any) -> dict[str, Any]:
+    known = dict(probabilities=found.probabilities or None, id=row_id)
     return {name: value for name, value in known.items() if value is not None}
 
 
@@ -1410,9 +1461,18 @@ def final_results(model: PromptT5, tokenizer: Any, data: Data) -> dict[str, floa
                 results |= {f"{at}_untrained": untrained[at], f"{at}_majority": majority}
             for example, found in zip(examples, answers[name], strict=True):
                 line = dict(task=name, input=example.source, prediction=found.label, gold=example.golds)
-                lines.append(json.dumps(line | details(found, example), ensure_ascii=False) + "\n")
+                lines.append(json.dumps(line | details(found, example.id), ensure_ascii=False) + "\n")
         common.write(Path(args.out, f"{split}_predictions.jsonl"), "".join(lines))
     return results
+
+
+def report(results: dict[str, float], run: run_folder.Run) -> dict[str, float]:
+    """The prompt at step 0 is not the same as no prompt, so the table has both."""
+    first = next(run_folder.read_log(run.out / run_folder.LOG), {})
+    if first.get("step") == 0 and options.trains(run.args):
+        scores = ", ".join(f"{name} {first[name]:.4g}" for name in results if name in first)
+        say(f"the prompt before training, at step 0: {scores}")
+    return run.report(results, dict(_untrained="no prompt", _majority="commonest answer"))
 
 
 def only_task(model: PromptT5, name: str | None) -> tuple[str, Task]:
@@ -1433,13 +1493,13 @@ def label_rows(
     for column in wanted & {column for row in rows for column in row}:  # a row that lacks it has no text there
         for row in rows:
             row.setdefault(column, "")
-    lines: list[dict[str, Any]] = [dict(label=None) for _ in rows]
+    lines: list[dict[str, Any]] = [dict(label=None) | details(Answer("", {}), row_id(row)) for row in rows]
     filled = [i for i, row in enumerate(rows) if row and has_text(task, row, args)]
     examples = [make_example(name, task, rows[i], args) for i in filled]
     examples = list(with_tokens(title, task, examples, tokenizer, args))
     answers, _ = answer(model, tokenizer, name, examples, with_probabilities)
     for i, example, found in zip(filled, examples, answers, strict=True):
-        lines[i] = dict(label=found.label) | details(found, example)
+        lines[i] = dict(label=found.label) | details(found, example.id)
     return lines
 
 
@@ -1484,7 +1544,7 @@ USAGE = """
 from peft import PeftModel
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-base = {base!r}  # if that was a local folder, give its path
+base = {base}  # if that was a local folder, give its path
 model = PeftModel.from_pretrained(AutoModelForSeq2SeqLM.from_pretrained(base, use_kernels=False), ".").eval()
 tokenizer = AutoTokenizer.from_pretrained(base)
 inputs = tokenizer({source}, truncation=True, max_length={length}, return_tensors="pt")
@@ -1500,10 +1560,10 @@ def surprise(label):
 print(min([{}], key=surprise))  # the likeliest label, as in the scores above
 """
 OUR_USAGE = """
-import prompt_t5_ddp  # in this folder. peft has no decoder prompt
+{imports}  # in this folder. peft has no decoder prompt
 
-model, tokenizer = prompt_t5_ddp.load(".", model={base!r})
-print(prompt_t5_ddp.classify(model, tokenizer, [{row}], task={name!r}))
+model, tokenizer = {script}.load(".", model={base})
+print({script}.classify(model, tokenizer, [{row}], task={name!r}))
 """
 
 
@@ -1518,8 +1578,8 @@ def load(
     shares_t5 = isinstance(model, PromptT5)
     args, saved = build_parser().reopen(path, None if shares_t5 else model, trust_remote_code)
     if shares_t5:
-        trained_on = saved["notes"].get("base") or common.describe_base(args, model.tokenizer)["base"]
-        if trained_on != common.describe_base(model.args, model.tokenizer)["base"]:
+        trained_on = saved["notes"] if "base" in saved["notes"] else common.describe_base(args, model.tokenizer)
+        if common.base_differences(trained_on, model.args, model.tokenizer):
             raise UserError(f"{path} was trained on {args.model}, whose weights are not those of {model.args.model}")
         args.model = model.args.model
         device = model.lm.device
@@ -1562,7 +1622,7 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     device = model.lm.device
     dtype = "fp32" if args.export else args.dtype  # in which the run's T5 computes
     precision = functools.partial(common.autocast, Args(dtype=dtype), device)
-    probes = run_folder.probes(model.lm)
+    probes = run_folder.probes(model.lm, count=48)
     sources = common.to_device(probes[:, :4], device)
     task = [*find_tasks(args, run.extra).values()][-1]
     labels = encode_labels(task, run.tokenizer, args) if is_ranked(task, args) else []
@@ -1573,18 +1633,27 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
         with precision():
             if labels:
                 likelihoods = model.label_likelihoods(label_tree(labels, model), model.encode(sources, sources >= 0))
-                return [-float(row[k]) / len(target) for row in likelihoods for k, target in enumerate(targets)]
-            batches = [collate([source], targets, model.lm) for source in probes[:, :4]]
-            return [float(model(batch)) / len(batch.targets) for batch in batches]
+                return [-float(row[k]) / len(target) for k, target in enumerate(targets) for row in likelihoods]
+            batch = collate(list(probes[:, :4]), targets * len(probes), model.lm)
+            return mean_losses(
+                model.lm.lm_head(model.decode(batch.shifted, model.encode(sources, batch.mask))), *targets
+            )
+
+    def mean_losses(logits: Tensor, target: list[int]) -> list[float]:
+        wanted = torch.tensor([target] * len(logits), device=device)
+        return F.cross_entropy(logits.float().mT, wanted, reduction="none").mean(1).tolist()
 
     def exported_losses(folder: Path) -> list[float]:
         if args.dec_prompt_tokens:
             return own_losses(load(folder, trust_remote_code=args.trust_remote_code, model=args.model)[0])
         peft = stock_models.import_offline("peft")
         prompted = peft.PeftModel.from_pretrained(load_t5(args).to(device), folder).eval()
-        pairs = itertools.product(sources[:, None], [torch.tensor([target], device=device) for target in targets])
-        with precision():
-            return [float(prompted(input_ids=source, labels=target).loss) for source, target in pairs]
+        losses = []
+        for target in targets:
+            with precision():
+                out = prompted(input_ids=sources, labels=torch.tensor([target] * len(sources), device=device))
+            losses += mean_losses(out.logits, target)
+        return losses
 
     run_folder.export(run, functools.partial(write_export, model, run), own_losses, exported_losses)
     return {}
@@ -1603,10 +1672,13 @@ def write_export(model: PromptT5, run: run_folder.Run, folder: Path) -> None:
         inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))
 
     # The card's code is for the last of the tasks.
+    quoted = run_folder.literal(base)
     if args.dec_prompt_tokens:
-        usage = OUR_USAGE.format(base=base, row=run_folder.literal(blank), name=name)
+        usage = OUR_USAGE.format(
+            base=quoted, row=run_folder.literal(blank), name=name, **run_folder.script_in_card(run)
+        )
     else:
-        usage = USAGE.format(base=base, source=source, length=args.max_source_length)
+        usage = USAGE.format(base=quoted, source=source, length=args.max_source_length)
         usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
         write_adapter(model, base, folder)
     library = None if args.dec_prompt_tokens else "peft"
@@ -1664,6 +1736,7 @@ def build_parser() -> options.Parser:
     flag("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
     flag("--label_field", help="your answers, by name or number from 0; left out, one such as label")
     flag("--label_names", type=names, help="words for your table's labels, in their sorted order")
+    flag("--exact_labels", **SWITCH, help="keep apart labels that differ only in case, spaces or a final .0")
     flag("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
     flag("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
     flag("--add_verbalizer", **SWITCH, help="start each source with a legend of the labels")
@@ -1709,8 +1782,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     unknown = [name for name in args.datasets or [] if name not in TASKS]
     if unknown:
         raise UserError(f"--datasets has no task {unknown[0]}; choose from {', '.join(TASKS)}")
-    if args.datasets and (args.text_fields or args.label_field or args.label_names):
-        raise UserError("--text_fields, --label_field and --label_names describe your own table: leave out --datasets")
+    if args.datasets and (args.text_fields or args.label_field or args.label_names or args.exact_labels):
+        raise UserError("--text_fields and the flags about labels describe your own table: leave out --datasets")
     if "prompt_text" in typed and (args.prompt_init != "text" or args.init_from):
         raise UserError("--prompt_text takes neither --init_from nor another --prompt_init")
     if args.val_data and len(args.datasets or []) > 1:

@@ -676,6 +676,21 @@ def has_swallowed_rows(lines: list[str], separator: str, width: int, spaced: boo
     return all(is_full) and not is_prose
 
 
+def check_equal_lengths(path: Path, rows: dict[int, list[str]], separator: str) -> None:
+    """With no header, a longer row may be a text that is cut at a separator of its own."""
+    short = min(rows, key=lambda i: len(rows[i]), default=0)
+    for i, cells in rows.items():
+        if not "".join(cells[len(rows[short]) :]).strip():
+            continue
+        problem = f"{path}:{i + 1} has {len(cells)} cells, and line {short + 1} has {len(rows[short])}"
+        advice = f'put "double quotes" around a text that holds {separator!r}, and give every row all of its cells'
+        if any(cell.startswith("'") for cell in cells):
+            read = f'pandas.read_csv({str(path)!r}, sep={separator!r}, quotechar="\'", header=None, dtype=str)'
+            write = "to_csv('fixed.csv', header=False, index=False)"
+            advice = f"single quotes don't count as quotes here, so save it as ordinary CSV with `{read}.{write}`"
+        raise UserError(f"{problem}: {advice}")
+
+
 def read_table(path: Path, known: set[str]) -> Iterator[Row]:
     lines = list(read_lines(path, MAX_RECORD))
     headless = bool(known) and all(name.isdigit() for name in known)
@@ -698,8 +713,12 @@ def read_table(path: Path, known: set[str]) -> Iterator[Row]:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}:{top + 1}: two columns are named {twice[0]!r}; is the header missing?")
 
+    rows = table_rows(path, top + 1, lines[top:], separator, len(names))
+    if headless:
+        check_equal_lengths(path, rows, separator)
+
     below = 0  # the line after the row before
-    for i, cells in table_rows(path, top + 1, lines[top:], separator, len(names)).items():
+    for i, cells in rows.items():
         where = f"{path}:{top + 1 + i}"
         is_header = not headless and [cell.strip().lower() for cell in cells] == names
         if is_header and i > 0 and len(names) > 1:

@@ -196,7 +196,7 @@ def train(model: RMT, data: dict[str, Data], run: run_folder.Run) -> None:
                     part = summed / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
             loss += part.detach()
-        length = batch.scored.shape[1]
+        tokens = common.total(sum(tokens_read(model, batch) for batch in batches))
         batches = fetch(model, data["train"], step + 1)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -208,10 +208,10 @@ def train(model: RMT, data: dict[str, Data], run: run_folder.Run) -> None:
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        run.count(common.global_batch(args) * length, finite)
+        run.count(tokens, finite)
 
         if run.due(args.log_every):
-            shown = dict(segments=length // model.segment_length)
+            shown = dict(segments=batch.scored.shape[1] // model.segment_length)
             run.log_training(loss, lr, grad_norm, **shown)
         if run.due(args.eval_every):
             metrics = named("val_{}", evaluate(model, data["val"], args.max_n_segments))
@@ -306,6 +306,7 @@ def prepare(run: run_folder.Run, device: torch.device) -> tuple[RMT, Any, dict[s
         refuse_other_limits(run, "eval_tokens" if args.data else "eval_keys")
     model = build_model(args, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
+    stock_models.choose_threads(model.lm)
     return model, tokenizer, data
 
 
@@ -353,6 +354,12 @@ def collate(model: RMT, texts: Sequence[Text], low: int = 0, high: float = math.
     left = lengths[:, None] - np.arange(low, high)  # (B, L), positions until each text's end
     scored = (0 < left) & (left <= [[text.scored] for text in texts])
     return Batch(common.to_device(np.stack(rows), model.memory.device), scored)
+
+
+def tokens_read(model: RMT, batch: Batch) -> int:
+    """Without a memory, the segments that are only history are skipped."""
+    reads_all = model.args.num_mem_tokens or model.args.sliding_window
+    return batch.scored.size if reads_all else int(batch.scored.sum())
 
 
 class Segment(NamedTuple):
@@ -651,17 +658,28 @@ def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator
         yield from ((split, tokens) for tokens in encode(tokenizer, passages))
 
 
-def load_corpus(stored: dict, about: dict, S: int, args: Args) -> dict[str, Data]:
+def refuse_unknown(tokens: np.ndarray, tokenizer: Any, title: str) -> None:
+    """The demo's tokenizer, for one, knows only the demo's words."""
+    share = np.mean(tokens[:100_000] == tokenizer.unk_token_id) if len(tokens) else 0.0
+    if share > 0.3 and tokenizer.unk_token_id != tokenizer.eos_token_id:
+        raise UserError(
+            f"this model's tokenizer lacks {share:.0%} of {title}: use a model that was trained on such text"
+        )
+
+
+def load_corpus(stored: dict, about: dict, tokenizer: Any, S: int, args: Args) -> dict[str, Data]:
     tokens = {split: stored[split].joined() if split in stored else np.zeros(0) for split in about["files"]}
     readers.divide_corpus(tokens, about, held=len(tokens.get("train", [])) // 20)
     for split, text in tokens.items():
         needed = max(args.curriculum) * S + 1 if split == "train" and not args.eval_only else 2
         if len(text) < needed:
             raise UserError(f"the {split} text of {args.data} has {len(text)} tokens and needs {needed}: add more")
+        refuse_unknown(text, tokenizer, f"the {split} text")
         if split != "train" and args.eval_tokens:
             tokens[split] = text[: args.eval_tokens + 1]
         say(f"{split}: kept {len(tokens[split]):,} of {len(text):,} tokens")
     about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
+    about["sizes"] = {split: f"{len(text) - 1:,} tokens" for split, text in tokens.items() if split != "train"}
     return {split: Corpus(text, S, args) for split, text in tokens.items()}
 
 
@@ -669,12 +687,13 @@ def load_data(args: Args, tokenizer: Any, S: int) -> tuple[dict[str, Data], dict
     """The splits, and their fingerprints. There are none if the data is no corpus."""
     if args.data:
         stored, about = readers.cached(tokenise, readers.find_splits(args), tokenizer, args, "text_field")
-        return {} if about["has_questions"] else load_corpus(stored, about, S, args), about
+        return {} if about["has_questions"] else load_corpus(stored, about, tokenizer, S, args), about
     if args.stream:
         raise UserError("--stream needs --data: without it this is the pass-key demo")
     train = PassKeys(tokenizer, 2**17, [args.seed, 0], S, args)
     val = PassKeys(tokenizer, args.eval_keys, [1, 1], S, args)
-    return dict(train=train, val=val), dict(examples=common.digest(), files=dict(train=""))
+    about = dict(examples=common.digest(), files=dict(train=""), sizes=dict(val=f"{args.eval_keys:,} pass keys"))
+    return dict(train=train, val=val), about
 
 
 def refuse_other_limits(run: run_folder.Run, own: str) -> None:
@@ -827,7 +846,7 @@ def read_batch(model: RMT, texts: list[Text], use_memory: bool) -> tuple[Tensor,
     for low, high in common.progress(blocks, "blocks"):
         carry = use_memory and high < length
         with common.autocast(model.args, state.device):
-            written, block_loss, block_wrong = model(collate(model, texts, low, high), state, carry=carry)
+            written, block_loss, block_wrong, *_ = model(collate(model, texts, low, high), state, carry=carry)
         state = written if carry else state
         loss += block_loss
         wrong += block_wrong
@@ -1011,7 +1030,9 @@ def tokens_on_disk(tokenizer: Any, parts: Iterable[str], title: str) -> np.ndarr
         file.flush()
         if not has_words:
             raise UserError(f"{title} is empty")
-        return np.memmap(file, np.int32, "r")
+        stored = np.memmap(file, np.int32, "r")
+    refuse_unknown(stored, tokenizer, title)
+    return stored
 
 
 def texts_to_continue(args: Args) -> list[Iterable[str]]:
@@ -1142,13 +1163,13 @@ def build_parser() -> options.Parser:
     return parser
 
 
-def add_flags(parser: options.Parser, memories: list[str]) -> None:
+def add_flags(parser: options.Parser, memories: list[str], config_type: Callable = options.place) -> None:
     parser.set_defaults(steps=1000, lr=1e-4, weight_decay=0.001)
     parser.rewrite = functools.partial(re.sub, WIKITEXT, r"\1Salesforce/wikitext:\2")
     parser.refuse("--working_dir", "change to that folder first", unless=".")
     # fmt: off
     flag = parser.section("model")
-    flag("--model_cfg", type=options.place, help="a model config, to train from scratch")
+    flag("--model_cfg", type=config_type, help="a model config, to train from scratch")
     flag("--tokenizer", type=options.place, help="Hub id or folder (default: the model's own)")
     flag("--memory", choices=memories, default="gated", help="how a segment writes the next one's memory")
     flag("--num_mem_tokens", type=WHOLE, default=2, help="memory tokens, M; with 0 each segment is read alone")

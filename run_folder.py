@@ -15,7 +15,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
@@ -42,6 +42,8 @@ CHECKPOINTS = ["best.pt", "last.pt", SNAPSHOTS, EARLIER_BESTS]
 PREDICTIONS = [f"{split}_predictions.{kind}" for split in ("train", "val", "test") for kind in ("txt", "jsonl")]
 SCORES = ["results.json", "signatures.txt", *PREDICTIONS]
 WRITTEN = [*CHECKPOINTS, *SCORES, "evaluations.jsonl", LOG, "config.json", "export", common.STATE_FILE]
+DATA_PLACES = ["data", "val_data", "filler"]
+BASELINES = dict(_untrained="base model", _no_memory="memory reset")  # see `results_table`
 LIBRARIES = ["torch", "transformers", "peft", "datasets", "bitsandbytes"]
 
 
@@ -74,6 +76,12 @@ def export_around(path: str | Path) -> Path | None:
     return None
 
 
+def paths_in(value: Any) -> list[Path]:
+    """The local paths in a flag's value. The parser has made them absolute."""
+    values = value if isinstance(value, list) else [value]
+    return [Path(one) for one in values if isinstance(one, str) and os.path.isabs(one)]
+
+
 def json_line(row: dict[str, Any]) -> str:
     return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None)) + "\n"  # NaN becomes null
 
@@ -91,9 +99,11 @@ class Notes(TypedDict, total=False):
     source: str  # the code that trained it
     base: str  # the weights of --model
     tokenizer: str
+    settings: dict[str, Any]  # of its config.json
+    start: str  # the weights of --init_from
     files: str  # of the training split
     hold_out: str | None  # the validation examples, if they were drawn from those files
-    filler: str  # rmt_lm.py's book
+    filler: str  # a second text that the examples are made from
     inputs: Inputs  # that it has trained on, and the runs that it started from too
     ranks: int  # that it began on
 
@@ -161,6 +171,8 @@ class Run:
 
     # From `check_data`
     data: str | None = None  # a fingerprint of the training and validation examples
+    sizes: dict[str, str]  # of the splits that are evaluated, in words
+    rows: dict[str, str]  # and their fingerprints
     scores_training_data = False
 
     # From `restore`
@@ -184,7 +196,7 @@ class Run:
     best = -math.inf  # of the validation scores
     stale = 0  # validations in a row without a gain
     clock = 0.0  # when the log had its last row
-    tokens = 0.0  # since then
+    tokens: Any = 0.0  # that all ranks have read since then
 
     def __init__(self, args: Args, parser: Parser, argv: Sequence[Any] | None) -> None:
         self.args = args
@@ -194,6 +206,8 @@ class Run:
         self.source_code = options.source_of(parser.script)
         self.code = options.code_digest(parser.script)
         self.out = Path(args.out)
+        self.sizes = {}
+        self.rows = {}
 
         # The parser has found and read it too, but only for its flags.
         common.wait_to_see(self.out, lambda: options.find_checkpoint(args))
@@ -211,6 +225,7 @@ class Run:
         if self.saved:
             self.check_flags()
             self.check_code()
+            self.check_start()
         if not trains(args):
             say("weights: {weights}, step {step}".format(**self.weights))
 
@@ -229,7 +244,7 @@ class Run:
 
     @property
     def how_to_start_anew(self) -> str:
-        if self.typed.get("restart"):  # and it was taken for a requeued job's
+        if self.typed.get("restart") and self.resuming:  # so it was taken for a requeued job's
             return "train anew with another --out"
         return "train anew: give all of the run's flags, with --restart or another --out"
 
@@ -267,6 +282,23 @@ class Run:
             raise UserError(f"{problem}: {advice}")
         warn(f"{problem}: if the method has changed, run the copy in {self.out}")
 
+    def check_start(self) -> None:
+        """A command that names --init_from must find the weights there that its run began with."""
+        path = common.best_file(self.typed.get("init_from") or "")
+        if not (self.typed.get("init_from") and path and trains(self.args)):
+            return
+        found = common.describe_checkpoint(common.read_checkpoint(path), path)
+        if not self.resuming:
+            self.notes["start"] = found
+        elif self.notes.get("start", found) != found:
+            raise self.input_changed("init_from")
+
+    def input_changed(self, flag: str) -> common.InputChanged:
+        problem = f"--{flag} has other weights than it had when the run in {self.out} began"
+        return common.InputChanged(
+            f"{problem}: add --restart to train anew, or leave --{flag} out to continue that run"
+        )
+
     def check_places(self) -> None:
         """No command writes into an export, or sets aside what it starts from."""
         args = self.args
@@ -280,12 +312,18 @@ class Run:
             return
         if export := export_around(self.out):
             raise UserError(f"{export} is an export: choose another --out, and start from it with --init_from")
-        starts = [Path(args.model)] if args.model else []
-        if self.loaded_from and not self.resuming:
-            starts.append(self.loaded_from.parent)
-        for start in starts:
-            if start.resolve() in (self.out.resolve(), self.out.resolve() / "export"):
-                raise UserError(f"this run would replace {start}, which it starts from: choose another --out")
+        for name in self.parser.named("model", "training", "free"):
+            for path in paths_in(self.typed.get(name)):
+                is_data_folder = name in DATA_PLACES and path.resolve() == self.out.resolve()
+                if self.replaces(path) and not is_data_folder:
+                    raise UserError(f"this run would replace {path}, which it starts from: choose another --out")
+
+    def replaces(self, path: Path) -> bool:
+        """Whether a path is --out, or lies in something there that a run writes."""
+        if not path.resolve().is_relative_to(self.out.resolve()):
+            return False
+        parts = path.resolve().relative_to(self.out.resolve()).parts
+        return not parts or any(map(Path(parts[0]).match, WRITTEN))
 
     def claim_for_training(self) -> None:
         """In a run's folder the names that a run writes are its own. Elsewhere they may be someone's."""
@@ -296,6 +334,7 @@ class Run:
             self.refuse_to_replace(name for name in [*WRITTEN, *self.source_code] if name not in ours)
         self.out.mkdir(parents=True, exist_ok=True)
         lock(self.out / ".lock", f"another run is using {self.out}: stop it, or choose another --out")
+        self.finish_moving()
         if is_new:  # now, since a job may be killed while it reads its data
             CLEANUP.push(functools.partial(self.undo_claim, self.state))
             self.record(self.first_state())
@@ -362,8 +401,13 @@ class Run:
         inputs       see `Inputs`
         hold_out     a fingerprint of the validation examples, if they were drawn from the training files
         held_keys    and then the numbers that stand for them
+        sizes        of each split that is evaluated, in words
         """
         self.data = about.get("examples")
+        self.sizes = about.get("sizes", {})
+        for split, size in self.sizes.items():
+            content = about["files"].get(split) or about.get("hold_out")
+            self.rows[split] = common.digest(content, size, about.get("filler"))
         is_other_data = self.data != self.saved.get("data")
         if self.resuming and trains(self.args) and is_other_data:
             was = self.saved["args"]["data"]
@@ -371,7 +415,7 @@ class Run:
             has_changed = self.notes.get("files") not in (None, about["files"]["train"])
             if is_elsewhere or has_changed or not self.saved.get("examples_may_differ"):
                 advice = f"restore it, or {self.how_to_start_anew}"
-                raise UserError(f"--data or --val_data is not what {self.out} was trained on: {advice}")
+                raise common.InputChanged(f"--data or --val_data is not what {self.out} was trained on: {advice}")
         if self.saved and about.get("hold_out") not in (None, self.notes.get("hold_out")):
             may_leak = is_other_data if self.resuming else self.has_met(about)
             if may_leak:
@@ -402,6 +446,9 @@ class Run:
     def restore(self, model: Any, tokenizer: Any) -> None:
         if self.saved:
             common.restore(model, tokenizer, self.saved, allow_new=not self.resuming)
+        names_base = self.resuming and trains(self.args) and "model" in self.typed
+        if names_base and common.base_differences(self.notes, self.args, tokenizer):
+            raise self.input_changed("model")
         self.notes |= cast(Notes, common.describe_base(self.args, tokenizer))
         self.model = model
         self.tokenizer = tokenizer
@@ -524,15 +571,17 @@ class Run:
 
     def set_aside_replaced(self, texts: dict[str, str]) -> None:
         """Whatever those `texts` or this run's saves would replace goes to earlier/ first."""
-        log = self.out / LOG
-        is_log_cut = log.exists() and log.read_bytes() != texts[LOG].encode()
-        replaced = self.files(name for name in texts if name != LOG)
         is_same_code = self.is_same and self.state.get("source") == self.code
-        would_be_lost = [file for file in replaced if not (is_same_code and self.is_untouched(file))]
+        would_be_lost = []
+        for file in self.files(texts):
+            is_rolling = is_same_code and self.is_untouched(file)
+            copies = [copy.read_bytes() for copy in self.out.glob(f"earlier/[0-9]*/{file.name}")]
+            if not is_rolling and file.read_bytes() not in [texts[file.name].encode(), *copies]:
+                would_be_lost.append(file)
         moved = [file for file in self.files(CHECKPOINTS) if not self.goes_on_with(file)]
         if moved or not self.state:  # they were made from those, or by someone else
             moved += self.files([*SCORES, "export"])
-        if moved or would_be_lost or is_log_cut:
+        if moved or would_be_lost:
             self.set_aside(moved, copied=self.files([*self.source_code, "config.json", LOG, common.STATE_FILE]))
 
     def record_start(self) -> None:
@@ -571,17 +620,32 @@ class Run:
         """config.json, which is for people and their tools."""
         versions = {found.name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
         first = self.state["command"] if self.is_own_run else self.command  # a later one may be no more than --out
-        return json.dumps(dict(args=vars(self.args), command=first, versions=versions), indent=1)
+        return json.dumps(dict(args=vars(self.args), command=first, versions=versions, data=self.data), indent=1)
 
     def set_aside(self, moved: list[Path], copied: Sequence[Path] = ()) -> None:
-        numbered = (self.out / f"earlier/{n}" for n in itertools.count(1))
-        earlier = next(path for path in numbered if not path.exists())
-        earlier.mkdir(parents=True)
+        """Into a new folder of earlier/. The plan is written down first, so that a killed move can be finished."""
+        partial = self.out / "earlier/.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
         for file in copied:
-            shutil.copy(file, earlier)
-        for file in moved:
-            file.rename(earlier / file.name)
-        say(f"what this command would replace is set aside in {earlier}")
+            shutil.copy(file, partial)
+        folder = next(f"earlier/{n}" for n in itertools.count(1) if not (self.out / f"earlier/{n}").exists())
+        with common.atomic(self.out / common.MOVING) as plan:
+            plan.write(json.dumps(dict(folder=folder, files=[file.name for file in moved])).encode())
+        self.finish_moving()
+
+    def finish_moving(self) -> None:
+        if not (self.out / common.MOVING).exists():
+            return
+        plan = json.loads((self.out / common.MOVING).read_bytes())
+        earlier = self.out / plan["folder"]
+        if not earlier.exists():
+            (self.out / "earlier/.partial").rename(earlier)
+        for name in plan["files"]:
+            if os.path.lexists(self.out / name) and not os.path.lexists(earlier / name):
+                (self.out / name).rename(earlier / name)
+        (self.out / common.MOVING).unlink()
+        say(f"what this command would replace is now in {earlier}")
 
     # ---- The loop
 
@@ -610,7 +674,7 @@ class Run:
     def due(self, every: int) -> bool:
         return self.is_at_end or (every > 0 and self.step % every == 0)
 
-    def count(self, tokens: float, finite: bool) -> None:
+    def count(self, tokens: Any, finite: bool) -> None:
         """Records a step: the input tokens that it read, and whether its gradient was finite."""
         self.tokens += tokens
         self.skips = 0 if finite else self.skips + 1
@@ -662,7 +726,7 @@ class Run:
 
     def log_training(self, loss: Tensor, lr: float, grad_norm: Tensor, **more: Any) -> None:
         row = dict(loss=common.total(loss), lr=lr, grad_norm=grad_norm.item())
-        row["tokens_per_s"] = round(self.tokens / (time.perf_counter() - self.clock), 1)
+        row["tokens_per_s"] = round(float(self.tokens) / (time.perf_counter() - self.clock), 1)
         if loss.is_cuda:
             row["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 2**30
         if not math.isfinite(row["loss"]) and not self.skips:
@@ -731,18 +795,21 @@ class Run:
         self.weights = describe_weights(common.best_file(self.out), saved)
         say("weights: {weights}, step {step}".format(**self.weights))
 
-    def report(self, results: dict[str, float]) -> dict[str, float]:
-        """results.json is the latest evaluation, and evaluations.jsonl has them all."""
+    def report(self, results: dict[str, float], baselines: Mapping[str, str] = BASELINES) -> dict[str, float]:
+        """Prints a table. results.json is the latest evaluation, and evaluations.jsonl has them all."""
         if self.scores_training_data:
             say("this is the data that the run was trained on, so its scores are named train")
             results = {re.sub("^val_", "train_", name): value for name, value in results.items()}
+            self.sizes["train"] = self.sizes.pop("val", "")
         data = {name: vars(self.args).get(name) for name in ("data", "val_data", "datasets")}
         changed = [name for name in self.typed if self.parser.kinds[name] != "once"]
         as_trained = trains(self.args) or (self.resuming and not changed)  # then these scores may go on a card
         about = dict(command=self.command, end_of_training=trains(self.args), as_trained=as_trained, source=self.code)
-        self.append("evaluations.jsonl", about | self.weights | data | dict(results=results))
+        rows = dict(sizes=self.sizes, rows=self.rows)
+        self.append("evaluations.jsonl", about | self.weights | data | rows | dict(results=results))
         common.write(self.out / "results.json", json_line(results))
-        say("results: " + ", ".join(f"{name} {value:.5g}" for name, value in results.items()))
+        say(f"\nresults of step {self.weights['step']}; {describe_sizes(self.sizes)}")
+        say(results_table(results, baselines))
         return results
 
     def end(self) -> None:
@@ -750,6 +817,25 @@ class Run:
         with common.together():
             if common.rank() == 0:
                 self.record(self.state | State(phase="ended"))
+
+
+def describe_sizes(sizes: dict[str, str]) -> str:
+    return ", ".join(f"{split} is {size}" for split, size in sizes.items())
+
+
+def results_table(results: dict[str, float], baselines: Mapping[str, str]) -> str:
+    """A row for each score. `baselines` gives the titles of more columns, each by the part of a key that marks it."""
+    rows: dict[str, dict[str, str]] = {}
+    for key, value in results.items():
+        marks = [mark for mark in baselines if mark in key and key.replace(mark, "") in results]
+        mark = marks[0] if marks else ""
+        rows.setdefault(key.replace(mark, ""), {})[baselines.get(mark, "this model")] = f"{value:.4g}"
+    titles = list(dict.fromkeys(title for cells in rows.values() for title in cells))
+    width = max(map(len, rows), default=0)
+    lines = []
+    for name, cells in {"": dict(zip(titles, titles, strict=True)), **rows}.items():
+        lines.append(name.ljust(width) + "".join(cells.get(title, "").rjust(len(title) + 3) for title in titles))
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def lock(path: Path, refusal: str) -> None:
@@ -777,6 +863,8 @@ def export(
         if common.rank() > 0:
             return
         with blame(cant_write):
+            if run.args.skip_export and not run.args.export:
+                return retire_export(run)
             target.parent.mkdir(parents=True, exist_ok=True)
             is_taken = f"another command is exporting to {target}: name a new folder"
             lock(target.with_name(f".{target.name}.lock"), is_taken)
@@ -797,20 +885,26 @@ def export(
         problem = compare(run, wanted, own_losses, lambda: exported_losses(folder), dtype)
         advice = "make your change in the script's export too, or hand over the run's folder, which has its code"
         if problem and run.args.export:
-            raise UserError(f"the export {problem}: {advice}")
+            raise UserError(f"the export {problem}. To fix that, {advice}")
         with blame(cant_write):
-            if not run.args.export and os.path.lexists(target):
-                if run.is_untouched(target):
-                    target.rename(partial / "old")  # so that a kill never leaves half of either
-                else:
-                    run.set_aside([target])
             if problem:
-                warn(f"there is no export/, since it {problem}: {advice}")
-                return
+                retire_export(run)
+                way_out = f"The scores and checkpoints are saved: to finish, run `--out {run.out} --skip_export`"
+                raise UserError(f"the export {problem}. To fix that, {advice}. {way_out}")
+            if not run.args.export and run.is_untouched(target):
+                target.rename(partial / "old")  # so that a kill never leaves half of either
+            elif not run.args.export:
+                retire_export(run)
             folder.rename(target)  # which fails if someone has put a file there meanwhile
             if not run.args.export:
                 run.note_as_written([target])
         say(f"exported to {target}")
+
+
+def retire_export(run: Run) -> None:
+    """An export/ that isn't written anew may be of earlier weights."""
+    if os.path.lexists(run.out / "export"):
+        run.set_aside([run.out / "export"])
 
 
 def is_exported(run: Run) -> bool:
@@ -820,8 +914,9 @@ def is_exported(run: Run) -> bool:
         return False
     with suppress(OSError, ValueError, KeyError, TypeError):
         there = json.loads((target / EXPORT_FLAGS).read_bytes())
-        is_whole = all((target / name).exists() for name in there["files"])
-        if is_whole and there["made_of"] == made_of(run):
+        if there["made_of"] == made_of(run):
+            common.check_export(target, there)
+        if there["made_of"] == made_of(run) and all((target / name).exists() for name in there["files"]):
             return True
     numbered = (f"{target}-{n}" for n in itertools.count(2))
     free = next(name for name in numbered if not os.path.lexists(name))
@@ -848,7 +943,11 @@ def compare(run: Run, wanted: np.ndarray, own_losses: Callable, exported_losses:
         run.model.float()
         tolerance += 3 * float(np.median(abs(own_losses() - wanted)))
     elif any(weight.is_cuda or weight.dtype in (torch.bfloat16, torch.float16) for weight in weights):
-        tolerance = 0.03 * float(np.median(wanted))  # there, two ways to the same sum differ
+        # There, two ways to the same sum round differently. So do the run's own, after a nudge of its trained weights.
+        for weight in weights:
+            if weight.requires_grad:
+                weight.data = weight.data * (1 + 2**-9 * torch.randn_like(weight))
+        tolerance += 4 * float(np.median(abs(own_losses() - wanted)))
     for weight in weights:
         weight.data = weight.data.new_empty(0)  # which makes room for the export
 
@@ -863,15 +962,15 @@ def compare(run: Run, wanted: np.ndarray, own_losses: Callable, exported_losses:
     return None
 
 
-def probes(lm: Any, length: int = 8) -> np.ndarray:
-    """The examples of that check, as (8, length) tokens. They are made up, since an export needs no data."""
+def probes(lm: Any, length: int = 8, count: int = 8) -> np.ndarray:
+    """The examples of that check, as (count, length) tokens. They are made up, since an export needs no data."""
     V = lm.get_input_embeddings().num_embeddings
-    return np.random.default_rng(0).integers(V // 4, V // 2, size=(8, length))  # special tokens lie at either end
+    return np.random.default_rng(0).integers(V // 4, V // 2, size=(count, length))  # special tokens lie at either end
 
 
 def literal(text: Any) -> str:
     """Users' text as Python would write it, which can end neither a line nor a piece of code in a card."""
-    return repr(text).replace("`", r"\x60")
+    return repr(text).replace("`", r"\x60").replace("|", r"\x7c")
 
 
 def script_in_card(run: Run) -> dict[str, str]:
@@ -890,30 +989,39 @@ def public_name(place: str) -> str:
 
 
 def scores_of(run: Run) -> dict[str, Any]:
-    """Those of these very weights, on the run's own data, by this code."""
+    return {name: value for name, value in evaluation_of(run)["results"].items() if isinstance(value, float)}
+
+
+def evaluation_of(run: Run) -> dict[str, Any]:
+    """The latest of these very weights, on the run's own data, by this code."""
     weights = run.weights
     logs = Path(weights["weights"]).parent
     trained_by = run.notes.get("source", run.code)
     todays = run.parser.code_digests()
-    scores = {}
+    found: dict[str, Any] = dict(results={})
     for row in read_log(logs / LOG):
         if row["step"] == weights["step"] and "val_loss" in row and trained_by in todays:
-            scores = row | dict(val_bleu=None)  # that one was greedy, and of a sample
+            found = dict(results=row | dict(val_bleu=None))  # that one was greedy, and of a sample
     for row in read_log(logs / "evaluations.jsonl"):
         is_of_weights = row["step"] == weights["step"] and row.get("weights_id") == weights["weights_id"]
         is_own_data = row.get("end_of_training") or row.get("as_trained")
         if is_of_weights and is_own_data and row.get("source", trained_by) in todays:
-            scores = row["results"]
-    return {name: value for name, value in scores.items() if isinstance(value, float)}
+            found = row
+    return found
 
 
-def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, more: str = "", **hub: Any) -> None:
-    """The Hub's metadata, the scores, the input format and how to load the weights."""
+def write_card(
+    run: Run, folder: Path, title: str, inputs: str, code: str, more: str = "", omit: str = "(?!)", **hub: Any
+) -> None:
+    """The Hub's metadata, the scores but for those that match `omit`, the input format and how to load the weights."""
     from huggingface_hub import ModelCardData
 
     args = run.args
     step = run.weights["step"]
-    table = [f"| `{name}` | {value:.4g} |" for name, value in scores_of(run).items()]
+    scores = {name: value for name, value in scores_of(run).items() if not re.match(omit, name)}
+    table = [f"| `{literal(name)[1:-1]}` | {value:.4g} |" for name, value in scores.items()]
+    if sizes := evaluation_of(run).get("sizes"):
+        table.append(f"\nHere {describe_sizes(sizes)}.")
     if table and args.export and args.dtype != "fp32":
         table.append(f"\nThese are from before the weights were rounded to {args.dtype}.")
     base = public_name(args.model or "none, a random start")
@@ -923,7 +1031,7 @@ def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, more:
     sections = [
         f"---\n{card.to_yaml()}\n---",
         f"# {title}",
-        f"Trained by `{run.parser.script.name}` of nano-methods for {step:,} updates.",
+        f"Trained by `{literal(run.parser.script.name)[1:-1]}` of nano-methods for {step:,} steps.",
         f"Base model: `{literal(base)[1:-1]}`. Data: `{literal(data)[1:-1]}`.",
         "## Scores",
         "\n".join(["| Score | Value |", "|---|---|", *table]) if table else "These weights were not evaluated.",
@@ -939,7 +1047,7 @@ def write_card(run: Run, folder: Path, title: str, inputs: str, code: str, more:
 def write_run_json(run: Run, folder: Path, tensors: dict[str, Tensor], flags: dict, **more: Any) -> None:
     """What lets our scripts open an export. `tensors` are what its stock files lack. `flags` replace the run's.
 
-    "./" stands for the export. What --export writes names no path of this machine.
+    "./" stands for the export. It names no path of this machine, except that a run's own export/ must find its base.
     """
     args = {name: value for name, value in vars(run.args).items() if run.parser.kinds.get(name) != "once"}
     extra = {name: value for name, value in run.extra.items() if name != "rows"}  # no export has anyone's data
@@ -948,19 +1056,23 @@ def write_run_json(run: Run, folder: Path, tensors: dict[str, Tensor], flags: di
         notes["inputs"] = Inputs(keys=run.notes["inputs"]["keys"][:8], is_whole=False)
     if "model" in flags:  # the base is now the export itself
         extra = {name: value for name, value in extra.items() if name not in ("config", "tokenizer")}
-        notes = {name: value for name, value in notes.items() if name not in ("base", "tokenizer")}
+        notes = {name: value for name, value in notes.items() if name not in ("base", "tokenizer", "settings")}
         more["stock_prefix"] = "lm."
+    for name, value in args.items():
+        is_needed = name in ("model", "tokenizer") and not run.args.export
+        if isinstance(value, list) and paths_in(value):
+            args[name] = [f"./{path.name}" for path in paths_in(value)]
+        elif name in PLACES and paths_in(value) and not is_needed:
+            args[name] = f"./{Path(value).name}"
     if run.args.export:
         more["made_of"] = made_of(run)
-        for name in PLACES:
-            if os.path.isabs(args.get(name) or ""):
-                args[name] = f"./{Path(args[name]).name}"
         for name, text in run.source_code.items():
             (folder / name).write_text(text, encoding="utf-8")
     if tensors:
         copies = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
         safetensors.torch.save_file(copies, folder / EXPORT_TENSORS)
     files = sorted({EXPORT_FLAGS, *(file.name for file in folder.iterdir())})
+    more["samples"] = {file.name: common.sampled([file]) for file in folder.glob("*.safetensors")}
     args |= dict(init_from=None) | flags
     content = run.header() | dict(step=run.weights["step"], args=args, extra=extra, notes=notes, files=files)
     (folder / EXPORT_FLAGS).write_text(json.dumps(content | more, indent=1), encoding="utf-8")

@@ -244,6 +244,7 @@ def train(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs], run: run_folde
                     part = ddp(batch) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over the ranks
             loss += part.detach()
+        tokens = common.summed(sum(batch.mask.sum() + len(batch.targets) for batch in batches))  # of both sides
         batches = fetch(model, data["train"], step + 1)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -254,7 +255,7 @@ def train(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs], run: run_folde
             average.update(step)
         scaler.update()
         optimizer.zero_grad()
-        run.count(scored, finite)
+        run.count(tokens, finite)
 
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm, epoch=step * common.global_batch(args) / len(data["train"].batches))
@@ -273,7 +274,7 @@ def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
 
 
 def make_batch(model: Seq2Seq, data: Pairs, position: int) -> Batch:
-    rng = np.random.default_rng([model.args.seed, position, 2])
+    rng = np.random.default_rng([data.batches.seed, position, 2])
     return model.collate([data.get(i, rng) for i in data.batches[position]])
 
 
@@ -329,6 +330,7 @@ def prepare(run: run_folder.Run, device: torch.device) -> tuple[Seq2Seq, Any, di
             run.extra["headroom"] = about["headroom"]
     model = build_model(args, config, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
+    stock_models.choose_threads(model.lm)
     if not (options.trains(args) and run.resuming):
         restore_average(model, run.saved)
     return model, tokenizer, data
@@ -451,13 +453,15 @@ def load_spans(stored: dict, about: dict, tokenizer: Any, args: Args, is_new: bo
         if not len(text):
             raise UserError(f"the {split} split of {args.data} has too little text")
     about["examples"] = common.digest(*(tokens[split] for split in ("train", "val") if split in tokens))
-    return {split: Spans(text, tokenizer, args) for split, text in tokens.items()}
+    about["sizes"] = {split: f"{len(text):,} tokens" for split, text in tokens.items() if split != "train"}
+    fixed = Args(**vars(args) | dict(seed=args.split_seed))  # so every seed is evaluated on the same spans
+    return {split: Spans(text, tokenizer, args if split == "train" else fixed) for split, text in tokens.items()}
 
 
 def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str, Pairs], dict[str, Any]]:
     """The splits, and their fingerprints."""
     languages = [tokenizer.src_lang, tokenizer.tgt_lang] if is_multilingual(tokenizer, args) else None
-    flags = f"{READING} source_prefix seed"
+    flags = f"{READING} source_prefix split_seed"
     stored, about = readers.cached(tokenise, find_sources(args), tokenizer, args, flags, languages=languages)
     if "texts" not in about:
         return load_spans(stored, about, tokenizer, args, is_new), about
@@ -474,6 +478,7 @@ def load_data(args: Args, tokenizer: Any, is_new: bool = True) -> tuple[dict[str
     for split, texts in about["texts"].items():
         kept = readers.first_of(split, texts, args.eval_examples)
         data[split] = scoring_pairs(split, kept, tokenizer, args)
+        about.setdefault("sizes", {})[split] = f"{len(data[split].lengths):,} lines"
     if "train" in stored and "val" in data:
         scored = [side for pair in zip(data["val"].sources, data["val"].targets, strict=True) for side in pair]
         stream = stored["ends"].tokens[: stored["ends"].places[-1, 1]]
@@ -644,7 +649,7 @@ def tokenise_pairs(sources: dict, splits: list[str], tokenizer: Any, args: Args,
     """The training sources and targets in turn. `about` gets the texts of the splits that are scored."""
     texts = {split: list(read_examples(sources, split, args)) for split in splits if split != "train"}
     inputs = {split: [common.digest(example[0]) for example in read_examples(sources, split, args)] for split in splits}
-    places = readers.divide(inputs, about, args.seed)
+    places = readers.divide(inputs, about, args.split_seed)
     training = read_examples(sources, "train", args) if "train" in sources else []
     for chunk in readers.batched(zip(training, places, strict=True), 1000):
         held = [example for example, place in chunk if place == "val"]
@@ -1125,7 +1130,7 @@ def build_parser() -> options.Parser:
     flag("--tokenizer", type=options.place, help="left out, the model's, or a new BPE")
     flag("--vocab_size", type=options.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
     flag = parser.section("training")
-    flag("--suffixes", nargs=2, metavar=("SRC", "TGT"), help="file endings or columns, for pairs")
+    flag("--suffixes", nargs="+", metavar="NAME", help="the source's and the target's file endings or columns")
     flag("--source_list", choices=["turns", "parts"], help="what a source that is a list holds")
     flag("--target_list", choices=["references", "parts"], help="what a target that is a list holds")
     flag("--languages", nargs="*", help="a multilingual model's two codes; left out, --suffixes")
@@ -1179,6 +1184,9 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if args.steps < 0:
         raise UserError("--steps -1 means --epochs, which this script lacks: give the number of updates")
+    if args.suffixes and len(args.suffixes) != 2:
+        advice = 'for several references, give JSON Lines such as {"source": "...", "references": ["...", "..."]}'
+        raise UserError(f"--suffixes takes two names, the source's and the target's: {advice}")
     if args.fp32:
         args.dtype = "fp32"
     if args.length_ratio == math.inf:

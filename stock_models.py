@@ -7,6 +7,7 @@ import functools
 import importlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import DTYPES, Args, UserError, blame, chunks, is_gone, say
+from common import CLEANUP, DTYPES, Args, UserError, blame, chunks, is_gone, say
 
 # ---- Loading
 
@@ -142,6 +143,14 @@ def use_cpu_tricks(model: Any, args: Args) -> None:
         is_relu_block = type(module).__name__ == "T5DenseActDense" and type(module.act) is nn.ReLU
         if is_relu_block and may_be_sparse:
             module.__class__ = SparseBlock
+
+
+def choose_threads(lm: Any) -> None:
+    """A tiny model gains little from a second thread, and is ten times slower on two if another job holds a core."""
+    is_tiny = lm.config.get_text_config(decoder=True).hidden_size <= 128
+    if is_tiny and lm.device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+        CLEANUP.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
 
 
 class Dropout(nn.Dropout):
@@ -314,6 +323,7 @@ def suit_transformers_4(folder: Path) -> None:
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         if settings["tokenizer_class"] == "TokenizersBackend":
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+            settings.setdefault("model_input_names", ["input_ids", "attention_mask"])  # it would add token_type_ids
             splitter = json.loads((folder / "tokenizer.json").read_bytes())["pre_tokenizer"] or {}
             if splitter.get("add_prefix_space"):
                 settings["add_prefix_space"] = True

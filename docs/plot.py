@@ -1,17 +1,17 @@
-"""Draws a picture from run folders, as curves.png or the like in the current folder. Needs matplotlib.
+"""Draws a picture from run folders, as curves.png or the like in the current folder. Needs `pip install ".[plot]"`.
 
-python docs/plot.py curves out/a out/b     # losses and scores, and a table of what differs
+python docs/plot.py curves out/a out/b     # did a change help? Also prints a table
 python docs/plot.py recall out/qa1 out/four
 python docs/plot.py writes out/qa1
 python docs/plot.py load out/balanced out/unbalanced
 python docs/plot.py experts out/all maths.jsonl code.jsonl chat.jsonl
 """
 
+import argparse
 import itertools
 import json
 import re
 import sys
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -37,31 +37,37 @@ def results(run: Path) -> dict:
     return json.loads((run / "results.json").read_text()) if (run / "results.json").exists() else {}
 
 
-def compare(runs: tuple[Path, ...]) -> None:
-    """Prints the flags that differ between the runs, and all of their results."""
-    settings = [{f"--{name}": str(value) for name, value in flags(run).items() if name != "out"} for run in runs]
-    scores = [{name: f"{value:.4g}" for name, value in results(run).items() if value is not None} for run in runs]
-    print("| | " + " | ".join(map(str, runs)) + " |")
-    print("|---" * (len(runs) + 1) + "|")
-    for columns in (settings, scores):
-        for name in dict.fromkeys(name for column in columns for name in column):
-            cells = [column.get(name, "") for column in columns]
-            if columns is scores or len(set(cells)) > 1:
-                print(f"| {name} | " + " | ".join(cells) + " |")
+def curves(*folders: Path) -> None:
+    """Each group's mean, in a band of one standard deviation. An unfinished run is drawn alone, and dotted."""
+    import compare
 
-
-def curves(*runs: Path) -> None:
-    logs = [metrics(run) for run in runs]
-    numbers = [name for log in logs for row in log for name, value in row.items() if isinstance(value, float)]
+    groups = compare.group_runs(list(folders))
+    compare.print_comparison(groups)
+    runs = list(itertools.chain(*groups.values()))
+    rows = {run.rows.get("val", run.data) for run in runs if run.results}
+    numbers = [name for run in runs for row in run.log for name, value in row.items() if isinstance(value, float)]
     names = ["loss", *dict.fromkeys(name for name in numbers if name.startswith("val_"))]
     _, (panels,) = plt.subplots(1, len(names), figsize=(4 * len(names), 3), layout="constrained", squeeze=False)
     for name, axes in zip(names, panels, strict=True):
-        for run, log in zip(runs, logs, strict=True):
-            rows = [row for row in log if name in row]
-            axes.plot([row["step"] for row in rows], [row[name] for row in rows], ".-", label=str(run))
-        axes.set(title=name, xlabel="update")
+        for i, (title, group) in enumerate(groups.items()):
+            if finished := [run.log for run in group if run.results]:
+                draw_band(axes, finished, name, f"C{i}.-", f"{title}: {group[0].folder}, {len(finished)} seed(s)")
+            for run in [run for run in group if not run.results]:
+                draw_band(axes, [run.log], name, f"C{i}.:", f"{title}: {run.folder}, unfinished")
+        axes.set(title=f"{name}, on different rows" if name != "loss" and len(rows) > 1 else name, xlabel="step")
     panels[0].legend(frameon=False)
-    compare(runs)
+
+
+def draw_band(axes: Any, logs: list[list[dict]], name: str, style: str, label: str) -> None:
+    by_step: dict[int, list[float]] = {}
+    for row in itertools.chain(*logs):
+        if row.get(name) is not None:
+            by_step.setdefault(row["step"], []).append(row[name])
+    steps = sorted(by_step)
+    means = np.array([np.mean(by_step[step]) for step in steps])
+    spreads = np.array([np.std(by_step[step], ddof=1) if len(by_step[step]) > 1 else 0 for step in steps])
+    (line,) = axes.plot(steps, means, style, label=label)
+    axes.fill_between(steps, means - spreads, means + spreads, color=line.get_color(), alpha=0.2)
 
 
 def recall(*runs: Path) -> None:
@@ -72,7 +78,7 @@ def recall(*runs: Path) -> None:
 
     def draw(run: Path, key: str, label: str, style: str) -> int:
         args, scores = flags(run), results(run)
-        size = rmt_qa.segment_length(Namespace(**dict(memory="paper", overlap=0) | args))
+        size = rmt_qa.segment_length(argparse.Namespace(**dict(memory="paper", overlap=0) | args))
         matches = filter(None, (re.fullmatch(rf"{key}(?:_at_(\d+))?", name) for name in scores))
         points = sorted((int(match[1] or args["max_n_segments"]) * size, scores[match[0]]) for match in matches)
         axes.semilogx(*zip(*points, strict=True), style, label=label)
@@ -170,15 +176,21 @@ def load(*runs: Path) -> None:
     explain_load(figure, image, panels)
 
 
-if __name__ == "__main__":
+def main(argv: list[str] | None = None) -> None:
     pictures: dict[str, Callable] = dict(curves=curves, recall=recall, writes=writes, load=load, experts=experts)
-    if len(sys.argv) < 3 or sys.argv[1] not in pictures:
-        sys.exit(__doc__)
-    name, *folders = sys.argv[1:]
-    for folder in folders:
-        if not Path(folder, "metrics.jsonl").exists() and not (name == "experts" and Path(folder).is_file()):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kind", choices=pictures)
+    parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument("--picture", "--out", help="the file to write (default: KIND.png)")
+    args = parser.parse_args(argv)
+    for folder in args.runs:
+        if not (folder / "metrics.jsonl").exists() and not (args.kind == "experts" and folder.is_file()):
             sys.exit(f"error: {folder} is no run folder: it has no metrics.jsonl")
-    pictures[name](*map(Path, folders))
-    picture = Path(f"{name}.png")
+    pictures[args.kind](*args.runs)
+    picture = args.picture or f"{args.kind}.png"
     plt.savefig(picture, dpi=110)
     print(f"drew {picture}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

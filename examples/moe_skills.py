@@ -19,7 +19,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ from readers import Files
 
 ROUTING = 0.3  # the weight of the routers' own loss
 ANSWER = 20  # each answer weighs as much as so many tokens, or a skill of short answers would count for nothing
+FIT_SIZE = 2**27  # the most numbers that the routers' first fit holds on the device
 RIDGE = 1e-2  # holds back the first fit of the routers, which sees only a few dozen requests of a skill
 
 
@@ -145,6 +146,7 @@ def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
             balance += losses.balance.detach() / scored
             objective += part.detach()
             counts += losses.counts
+        tokens = common.total(sum(sum(batch.lengths) for batch, _, _ in batches))
         batches = fetch(data["train"], args, step + 1, device)  # while the device works
 
         scaler.unscale_(optimizer)
@@ -156,7 +158,7 @@ def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
             shares.copy_(all_counts / all_counts.sum(1, keepdim=True))
         scaler.update()
         optimizer.zero_grad()
-        run.count(scored, finite)
+        run.count(tokens, finite)
 
         if run.due(args.log_every):
             terms = dict(objective=common.total(objective), balance=common.total(balance))
@@ -195,7 +197,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if args.export:
         return export(model, template, run)
     if args.eval_only:
-        return run.report(final_results(model, template, data))
+        return run.report(final_results(model, template, data), BASELINES)
 
     if args.experts_from and not run.saved:
         fit_routers(model, data["first_round"])
@@ -206,8 +208,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if run.is_interrupted:
         return {}
     run.restore_best()
-    results = run.report(final_results(model, template, data))
-    export(model, template, run)
+    results = run.report(final_results(model, template, data), BASELINES)
+    export(model, template, run, data["val"])
     run.end()
     return results
 
@@ -215,6 +217,8 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
 def prepare(run: run_folder.Run, device: torch.device) -> tuple[MoE, Template, dict[str, Any]]:
     """The model with its weights, the chat template, and the data if the job needs any."""
     args = run.args
+    if args.experts_from and not run.saved:
+        run.extra |= shared_template(args.experts_from)
     template, config, data, about = moe_sft.prepare_inputs(run, device, tokenise)
     if not args.experts_from:
         if is_skill(vars(args)) and options.trains(args):
@@ -227,9 +231,17 @@ def prepare(run: run_folder.Run, device: torch.device) -> tuple[MoE, Template, d
     model = moe_sft.prepare_model(run, config, template, device, Joined)
     if not run.saved:
         copy_experts(model, template.tokenizer)
+    elif "experts_from" in run.typed and options.trains(args) and has_changed_skill(model):
+        raise run.input_changed("experts_from")
     if data:
-        write_missing_answers(model, template, run.extra["rows"])
-        data |= join_data(template, run.extra["rows"], about, args)
+        rows = run.extra["rows"]
+        if not run.saved:
+            refuse_shared_requests(rows, about, args)
+            refuse_swapped_requests(model, template, rows)
+        write_missing_answers(model, template, rows)
+        if not run.saved:
+            show_skills(rows, args)
+        data |= join_data(template, rows, about, args)
     return model, template, data
 
 
@@ -243,15 +255,28 @@ def fit_routers(model: MoE, examples: list[Conversation]) -> None:
     batches = [collate(part, device) for part in moe_sft.passes(examples, model.args, device)]
     routes = torch.cat([batch.routes for batch in batches])  # (N,)
     weights = torch.cat([batch.weights for batch in batches])
+    stride = math.ceil(len(routes) * model.lm.config.hidden_size / FIT_SIZE)  # a large model is fitted to a sample
+    picks = (torch.arange(len(routes), device=device) % stride == 0).split([len(batch.routes) for batch in batches])
     layers = moe_sft.feed_forward_layers(model.lm)
-    with common.autocast(model.args, device):
-        calls = [inputs_of(layers[0], model.run, moe_sft.backbone(model.lm), batch) for batch, _, _ in batches]
+    states = []  # each batch's input to the next layer. They wait on the host
+    keywords = []  # and the layers' other arguments
+    for batch, _, _ in batches:
+        with common.autocast(model.args, device):
+            h, more = inputs_of(layers[0], model.run, moe_sft.backbone(model.lm), batch)
+        states.append(h.cpu())
+        keywords.append(more)
+
     for layer, experts in common.progress(list(zip(layers, model.experts, strict=True)), "fitting the routers"):
-        with common.autocast(model.args, device):
-            x = torch.cat([inputs_of(layer.mlp, layer, h, **more)[0][0] for h, more in calls])  # (N, d)
-        experts.router.weight.copy_(logistic_regression(x.float(), routes, weights, model.args.num_experts))
-        with common.autocast(model.args, device):
-            calls = [(layer(h, **more), more) for h, more in calls]
+        samples = []
+        for h, more, picked in zip(states, keywords, picks, strict=True):
+            with common.autocast(model.args, device):
+                x, _ = inputs_of(layer.mlp, layer, h.to(device), **more)  # (1, tokens, d)
+            samples.append(x[0, picked].float())
+        fitted = logistic_regression(torch.cat(samples), routes[::stride], weights[::stride], model.args.num_experts)
+        experts.router.weight.copy_(fitted)
+        for i, more in enumerate(keywords):
+            with common.autocast(model.args, device):
+                states[i] = layer(states[i].to(device), **more).cpu()
 
 
 def inputs_of(module: Any, function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -327,25 +352,60 @@ def skill_names(args: Args) -> list[str]:
     return names
 
 
+def shared_template(paths: list[str]) -> dict[str, Any]:
+    """What a checkpoint's `extra` has of the chat template. A join writes its chats as the skills were trained."""
+    found = {path: skill["extra"].get("template") for path, skill in zip(paths, read_skills(paths), strict=True)}
+    known = [(path, template) for path, template in found.items() if template]
+    for path, (_, source, _) in known:
+        first_path, (_, first_source, _) = known[0]
+        if source != first_source:
+            problem = f"{path} was trained with another chat template than {first_path}"
+            raise UserError(f"{problem}: train both on the same copy of the base, with the same chat_template.jinja")
+    return dict(template=known[0][1]) if known else {}
+
+
+def skill_matrices(path: str, layer: int, r: int, skill: common.Saved) -> tuple[Tensor, Tensor]:
+    """An expert's `down` and `up`, with the skill's constants folded into them, as they are in a whole export."""
+    if "stock_prefix" in skill:  # see `moe_sft.write_granite`
+        stem = f"model.layers.{layer}.block_sparse_moe"
+        halves = exported_tensor(path, f"{stem}.input_linear.weight")[0].chunk(2)
+        return torch.cat([half[:r] for half in halves]), exported_tensor(path, f"{stem}.output_linear.weight")[0].T[:r]
+    own = {name: skill["model"][f"lm.experts.{layer}.{name}"] for name in ("down", "up", "x_size", "h_size")}
+    return own["down"][0] / own["x_size"], own["up"][0] * skill["args"]["moe_scaling"] * own["h_size"]
+
+
 @torch.no_grad()
 def copy_experts(model: MoE, tokenizer: Any) -> None:
-    """Each skill's constants fold into its weights, as they have in an export."""
     args = model.args
-    base = common.describe_base(args, tokenizer)["base"]
     for e, (path, skill) in enumerate(zip(args.experts_from, read_skills(args.experts_from), strict=True)):
-        is_export = "stock_prefix" in skill
-        if not (has_base_of_export(model, path) if is_export else skill["notes"].get("base") == base):
-            raise UserError(f"{path} was trained on other weights than {args.model} has: name its base with --model")
+        differences = common.base_differences(skill.get("trained_on") or skill["notes"], args, tokenizer)
+        if "stock_prefix" in skill and "trained_on" not in skill and not has_base_of_export(model, path):
+            differences.append("weights")
+        if differences:
+            problem = f"{path} was trained on another base than {args.model}, with other {differences[0]}"
+            raise UserError(f"{problem}: name its base with --model")
         for i, experts in enumerate(model.experts):
-            if is_export:  # see `moe_sft.write_granite`
-                stem = f"model.layers.{i}.block_sparse_moe"
-                halves = exported_tensor(path, f"{stem}.input_linear.weight")[0].chunk(2)
-                experts.down[e] = torch.cat([half[: args.adapter_dim] for half in halves])
-                experts.up[e] = exported_tensor(path, f"{stem}.output_linear.weight")[0].T[: args.adapter_dim]
-            else:
-                own = {name: skill["model"][f"lm.experts.{i}.{name}"] for name in ("down", "up", "x_size", "h_size")}
-                experts.down[e] = own["down"][0] / own["x_size"]
-                experts.up[e] = own["up"][0] * skill["args"]["moe_scaling"] * own["h_size"]
+            experts.down[e], experts.up[e] = skill_matrices(path, i, args.adapter_dim, skill)
+        for other in range(e):
+            if all(are_alike(experts.up[e], experts.up[other]) for experts in model.experts):
+                raise UserError(f"{path} and {args.experts_from[other]} are the same skill: name it once")
+
+
+def are_alike(one: Tensor, other: Tensor) -> bool:
+    """To within the rounding of bf16."""
+    return one.shape == other.shape and torch.allclose(one.float().cpu(), other.float().cpu(), rtol=2**-6, atol=1e-6)
+
+
+def has_changed_skill(model: MoE) -> bool:
+    """Whether a skill has been retrained since the join copied it. One that has gone is no change."""
+    for e, path in enumerate(model.args.experts_from):
+        if not common.best_file(path):
+            continue
+        (skill,) = read_skills([path])
+        for i, experts in enumerate(model.experts):
+            if not are_alike(experts.up[e], skill_matrices(path, i, model.args.adapter_dim, skill)[1]):
+                return True
+    return False
 
 
 def exported_tensor(folder: str, name: str) -> Any:
@@ -358,16 +418,21 @@ def exported_tensor(folder: str, name: str) -> Any:
 
 
 def has_base_of_export(model: MoE, folder: str) -> bool:
-    """An export has its base in it. The first rows of the matrices must be ours, to within the rounding of bf16."""
+    """For an export that has no fingerprint of its base: the first rows of each of its matrices must be ours."""
     dequantised = stock_models.import_offline("peft.utils.integrations").dequantize_module_weight
+    least = 0.7 if model.args.bits else 1.0  # NF4 rounds up to a tenth of the weights differently on another machine
     for name, module in model.lm.named_modules():
-        if name.endswith(("embed_tokens", "v_proj", "o_proj", "down_proj")):
-            theirs = exported_tensor(folder, name.replace("mlp.down_proj", "shared_mlp.output_linear") + ".weight")
-            ours = dequantised(module)
-            if theirs is None or list(ours.shape) != theirs.get_shape():
-                return False
-            if not torch.allclose(ours[:8].float().cpu(), theirs[:8].float(), rtol=2**-6, atol=1e-6):
-                return False
+        if not name.endswith(("embed_tokens", "_proj")):
+            continue
+        stored = re.sub(r"mlp\.(gate|up)_proj", "shared_mlp.input_linear", name)  # the gate's rows, and then up's
+        theirs = exported_tensor(folder, stored.replace("mlp.down_proj", "shared_mlp.output_linear") + ".weight")
+        ours = dequantised(module)
+        first = len(ours) if name.endswith("up_proj") else 0
+        if theirs is None or theirs[first : first + 8].shape != ours[:8].shape:
+            return False
+        agree = torch.isclose(ours[:8].float().cpu(), theirs[first : first + 8].float(), rtol=2**-6, atol=1e-6)
+        if agree.float().mean() < least:
+            return False
     return True
 
 
@@ -388,19 +453,18 @@ class Conversation(NamedTuple):
 
 
 def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, np.ndarray]]:
-    """As moe_sft's. `about` also gets a sample of each split's requests, and the keys of all that are evaluated."""
+    """As moe_sft's. `about` also gets a sample of each split's requests, and the keys of all of them."""
     template = Template(tokenizer, args.template, args.today)
     splits = moe_sft.divide_rows(sources, args, about)
     yield from moe_sft.tokenise_splits(splits, template, args, about)
 
     about["sample"] = {}
-    about["scored_requests"] = []
+    about["keys"] = {}
     for split, read in splits.items():
+        keys = about["keys"][split] = [moe_sft.prefix_keys(moe_sft.read_chat(row).messages)[0] for row in read()]
+        drawn = set(range(SAMPLE)[: args.eval_examples])
         if split == "train":  # its file may be sorted
-            drawn = set(common.permutation(sum(1 for _ in read()), args.seed, 0)[:SAMPLE].tolist())
-        else:
-            drawn = set(range(SAMPLE)[: args.eval_examples])
-            about["scored_requests"] += [moe_sft.prefix_keys(moe_sft.read_chat(row).messages)[0] for row in read()]
+            drawn = set(common.permutation(len(keys), args.split_seed, 0)[:SAMPLE].tolist())
         sample = about["sample"][split] = []
         for i, row in enumerate(read()):
             if i in drawn and list(moe_sft.record_examples(row, template, args.max_length, Counter())):
@@ -434,11 +498,9 @@ def gather_requests(args: Args, kept: dict[str, Any] | None, are_typed: bool = T
         return kept  # the first command again, after they have gone
     if args.requests:
         skills = [read_typical_requests(path, args) for path in args.requests]
-        found = dict(skills=skills, paths=args.requests, files=common.digest(skills))
+        found = dict(skills=skills, paths=args.requests, files=common.digest(skills), written=[])
         if kept and kept["files"] != found["files"]:
-            raise UserError(
-                "--requests are not those that this join has: leave them out, or join anew in another --out"
-            )
+            raise common.InputChanged("--requests are not those that this join has: leave them out, or add --restart")
         return kept or found
     if not options.trains(args):
         warn("this join has kept no requests, so its skills are not scored: name a file for each with --requests")
@@ -468,10 +530,47 @@ def read_typical_requests(path: str, args: Args) -> dict[str, list[Request]]:
     if len(distinct) < 4:
         raise UserError(f"--requests {path} has {len(distinct)} distinct requests: give a few dozen")
     requests = list(distinct.values())
-    drawn = [requests[i] for i in common.permutation(len(requests), args.seed, 0)[:SAMPLE]]
+    drawn = [requests[i] for i in common.permutation(len(requests), args.split_seed, 0)[:SAMPLE]]
     held = len(drawn) // 4
     say(f"{path}: of {len(requests):,} requests, {len(drawn) - held} are trained on and {held} are scored")
     return dict(train=drawn[held:], val=drawn[:held])
+
+
+def refuse_shared_requests(rows: dict[str, Any], about: dict[str, Any], args: Args) -> None:
+    """A request has one expert. A few that coincide do no harm."""
+    owners = {"--data": set(about["keys"]["train"])}
+    for path, splits in zip(args.experts_from, rows["skills"], strict=True):
+        keys = {request_key(request) for request in splits["train"] + splits["val"]}
+        for owner, others in owners.items():
+            if len(keys & others) > 0.1 * min(len(keys), len(others)):
+                problem = f"{len(keys & others)} of the {len(keys)} requests for {path} are also those of {owner}"
+                raise UserError(f"{problem}: give each skill its own --requests, and --data only requests of no skill")
+        owners[path] = keys
+
+
+def refuse_swapped_requests(model: MoE, template: Template, rows: dict[str, Any]) -> None:
+    """Where a file of --requests has answers, its own specialist should have the lowest loss on them."""
+    args = model.args
+    best = {}  # by file
+    for e, splits in enumerate(rows["skills"] if args.requests else []):
+        chats = [chat for chat in map(as_chat, splits["train"]) if says_something(chat.messages[-1])]
+        examples = [example for chat in chats[:8] for example in conversation(template, [(e, chat)], args)]
+        losses = []
+        for specialist in range(len(rows["skills"]) if examples else 0):
+            with routed(model, specialist):
+                losses.append(moe_sft.evaluate(model, examples, "val")["val_loss"])
+        best[e] = int(np.argmin(losses)) if losses else None
+    for e, found in best.items():
+        if found not in (e, None) and best[found] != found:  # a strong skill may beat a weak one on both files
+            problem = f"the answers in {args.requests[e]} fit {args.experts_from[found]}, not {args.experts_from[e]}"
+            raise UserError(f"{problem}: give --requests in the order of --experts_from")
+
+
+def show_skills(rows: dict[str, Any], args: Args) -> None:
+    """So that a wrong order of --requests shows."""
+    for name, splits in zip(skill_names(args), rows["skills"], strict=False):
+        *_, request, answer = as_chat(splits["train"][0]).messages
+        say(f"skill {name}: {request.text[:150]!r} -> {answer.text[:150]!r}")
 
 
 def write_missing_answers(model: MoE, template: Template, rows: dict[str, Any]) -> None:
@@ -488,6 +587,11 @@ def write_missing_answers(model: MoE, template: Template, rows: dict[str, Any]) 
             messages[-1] = list(Message("assistant", answer))
         for split in splits:
             splits[split] = [one for one in splits[split] if says_something(as_chat(one).messages[-1])]
+        if unanswered and not (splits["train"] and splits["val"]):
+            problem = f"{model.args.experts_from[e]} answers its requests with nothing"
+            raise UserError(f"{problem}: check that they are its own, train it longer, or put answers in --requests")
+        if unanswered:
+            rows["written"].append(e)
 
 
 def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], args: Args) -> dict[str, Any]:
@@ -499,11 +603,13 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
     scored = [kind.get("val", []) for kind in kinds]
     chats = [list(map(as_chat, requests[:SCORED])) for requests in scored]
     data: dict[str, Any] = dict(skills=dict(zip(names, first_and_later(template, chats, args), strict=True)))
+    written = rows.get("written", range(len(rows["skills"])) if rows["paths"] else [])
+    data["written"] = [names[e] for e in written]  # the skills whose specialist wrote the answers
     if not options.trains(args):
         return data
 
     held = {request_key(request) for request in itertools.chain(*scored)}
-    held.update(about["scored_requests"])
+    held.update(about["keys"].get("val", []), about["keys"].get("test", []))
     trained = []
     for name, kind in zip(names, kinds, strict=True):
         trained.append([as_chat(request) for request in kind["train"] if request_key(request) not in held])
@@ -515,7 +621,7 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
 
 def first_and_later(template: Template, kinds: list[list[Chat]], args: Args) -> Iterator[dict[str, list[Any]]]:
     """For each kind, its requests alone, and after one or two turns of other kinds. The keys end the results' names."""
-    rng = np.random.default_rng([args.seed, 0, 1])
+    rng = np.random.default_rng([args.split_seed, 0, 1])
     turns = [(e, with_short_answer(chat, 200)) for e, chats in enumerate(kinds) for chat in chats]
     for e, chats in enumerate(kinds):
         elsewhere = [turn for turn in turns if turn[0] != e]
@@ -550,7 +656,24 @@ def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -
             room = int(rng.integers(1, 5))
         conversations[-1].append((e, with_short_answer(chat, 600)))
         room -= 1
+    conversations += after_short_answers(kinds, rng)
+    conversations = [conversations[i] for i in rng.permutation(len(conversations))]
     return [example for turns in conversations for example in conversation(template, turns, args)]
+
+
+def after_short_answers(kinds: list[list[Chat]], rng: np.random.Generator) -> list[list[tuple[int, Chat]]]:
+    """A skill that answers with a label or a word tends to take the next request too. So a round has more of that."""
+    *skills, others = kinds
+    lengths = [np.median([len(chat.messages[-1].text) for chat in chats]) for chats in skills]
+    short = [e for e, length in enumerate(lengths) if length < 40]  # characters
+    plain = [chat for chat in others if not chat.tools]
+    conversations = []
+    for i in range(48 if short and plain else 0):
+        e = short[i % len(short)]
+        first = skills[e][rng.integers(len(skills[e]))]
+        then = with_short_answer(plain[rng.integers(len(plain))], 60)  # an answer's start settles its form
+        conversations.append([(e, first), (len(skills), then)])
+    return conversations
 
 
 def conversation(template: Template, turns: list[tuple[int, Chat]], args: Args, only_last: bool = False) -> list[Any]:
@@ -579,27 +702,51 @@ def conversation(template: Template, turns: list[tuple[int, Chat]], args: Args, 
 
 # ---- Evaluation
 
+BASELINES = dict(_untrained="base model", _base="base model", _alone="specialist")
+
 
 def final_results(model: MoE, template: Template, data: dict[str, Any]) -> dict[str, float]:
     results = moe_sft.final_results(model, template, data)
-    for alone in (False, True):
-        results |= evaluate_skills(model, data.get("skills", {}), alone)
-    return results
-
-
-def evaluate_skills(model: MoE, skills: dict[str, dict[str, list[Any]]], alone: bool = False) -> dict[str, float]:
-    """The joined model on each skill's requests or, `alone`, their specialist: for other requests, the base."""
-    results = {}
-    for e, (name, by_place) in enumerate(skills.items()):
-        whose = ("_base" if name == "other" else "_alone") if alone else ""
+    for e, (name, by_place) in enumerate(data.get("skills", {}).items()):
+        alone = "_base" if name == "other" else "_alone"
         for place, examples in by_place.items():
             if not examples:
                 continue
-            with routed(model, e) if alone else nullcontext():
-                scores = moe_sft.evaluate(model, examples, "val")
-            for metric in ("loss", "accuracy"):
-                results[f"val_{name}_{metric}{place}{whose}"] = scores[f"val_{metric}"]
+            scores, specialists = compare_with_specialist(model, e, examples, name in data["written"])
+            for metric, score in scores.items():
+                results[f"val_{name}_{metric}{place}"] = score
+                results[f"val_{name}_{metric}{place}{alone}"] = specialists[metric]
+            results[f"val_{name}_rows{place}"] = float(len(examples))
     return results
+
+
+@torch.no_grad()
+def compare_with_specialist(model: MoE, e: int, examples: list[Any], is_written: bool) -> tuple[dict, dict]:
+    """The scores of the joined model, and of expert `e` alone. For other requests that is the base.
+
+    Where the specialist wrote the answers, there is nothing to be accurate against. The accuracy is then the agreement:
+    the percentage of answers in which both models predict the same token at every position.
+    """
+    joined = moe_sft.evaluate(model, examples, "val")
+    with routed(model, e):
+        alone = moe_sft.evaluate(model, examples, "val")
+    scores, specialists = (dict(loss=one["val_loss"], accuracy=one["val_accuracy"]) for one in (joined, alone))
+    if is_written:
+        agreed = 0
+        for example in common.share(examples):
+            with routed(model, e):
+                wanted = predictions(model, example)
+            agreed += torch.equal(predictions(model, example), wanted)
+        scores["accuracy"] = scores["agreement"] = 100 * common.total(agreed) / len(examples)
+        specialists["accuracy"] = specialists["agreement"] = 100.0
+    return scores, specialists
+
+
+def predictions(model: MoE, example: Any) -> Tensor:
+    """The likeliest token at each position of an answer."""
+    with common.autocast(model.args, model.lm.device):
+        states = model.final_states(moe_sft.collate([example], model.lm.device))
+        return moe_sft.in_chunks(lambda part: model.logits(part).argmax(-1), states)
 
 
 # ---- Loading and export
@@ -613,9 +760,10 @@ So write a few dozen typical requests for each skill, one a line, and take some 
     torchrun -m nano_examples.moe_skills --model {model} --experts_from THIS_FOLDER ANOTHER \\
         --requests a.txt b.txt --data chats.jsonl
 """
-JOINED = (
-    "The model picks the skill at each turn. In brackets is each specialist alone, and for other requests the base."
-)
+JOINED = """## Skills
+
+The model picks the skill at each turn. In brackets is each specialist alone, and for other requests the base."""
+MEASURES = dict(accuracy="Exact answers", agreement="Agreement with the specialist")
 
 
 def load(
@@ -627,12 +775,14 @@ def load(
     return moe_sft.for_users(moe, template, merge)
 
 
-def export(model: MoE, template: Template, run: run_folder.Run) -> dict[str, float]:
-    section = about_skills(run)
+def export(model: MoE, template: Template, run: run_folder.Run, val: Sequence = ()) -> dict[str, float]:
+    card = dict(more=about_skills(run))
+    if run.args.experts_from:  # that section has the skills' scores
+        card["omit"] = f"val_({'|'.join(map(re.escape, skill_names(run.args)))})_(loss|accuracy|agreement|rows)"
     if run.args.export:  # it is a whole model, and no longer a join
         run.args.experts_from = None
         run.args.requests = None
-    return moe_sft.export(model, template, run, section)
+    return moe_sft.export(model, template, run, val, **card)
 
 
 def about_skills(run: run_folder.Run) -> str:
@@ -645,20 +795,16 @@ def about_skills(run: run_folder.Run) -> str:
     if not args.experts_from:
         return ""
     scores = run_folder.scores_of(run)
-    lines = [
-        "## Skills",
-        "",
-        JOINED,
-        "",
-        "| Requests | Loss | On later turns | Exact answers, % | On later turns |",
-        "|---" * 5 + "|",
-    ]
+    tables = {metric: "" for metric in MEASURES}
     for name in skill_names(args):
+        metric = "agreement" if f"val_{name}_agreement" in scores else "accuracy"
         alone = "_base" if name == "other" else "_alone"
-        keys = [f"val_{name}_{metric}{place}" for metric in ("loss", "accuracy") for place in ("", "_later")]
+        keys = [f"val_{name}_{one}{place}" for one in ("loss", metric) for place in ("", "_later")]
         cells = [f"{scores[key]:.3g} ({scores[key + alone]:.3g})" if key + alone in scores else "" for key in keys]
-        lines.append(f"| `{name}` | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        if f"val_{name}_rows" in scores:
+            tables[metric] += f"\n| `{name}` | {' | '.join(cells)} | {scores[f'val_{name}_rows']:.0f} |"
+    header = "| Requests | Loss | On later turns | {}, % | On later turns | Rows |\n" + "|---" * 6 + "|"
+    return "\n\n".join([JOINED, *(header.format(MEASURES[metric]) + rows for metric, rows in tables.items() if rows)])
 
 
 # ---- Flags

@@ -147,15 +147,15 @@ class Batch(NamedTuple):
 class QuestionRMT(rmt_lm.RMT):
     """Each text of a batch gets a fresh memory in the segment where it begins."""
 
-    def forward(
-        self, batch: Any, state: Tensor | None = None, noise: float = 0.0, carry: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, batch: Any, state: Tensor | None = None, noise: float = 0.0, carry: bool = False) -> Any:
+        """Returns as `RMT.forward` does, and then the summed cost of writing."""
         batch = Batch(*batch)  # evaluation passes rmt_lm's
         S = batch.segment_length or self.segment_length
         first = self.first_state(len(batch.tokens))
         state = first if state is None else state
         loss = self.zero_loss()
         wrong = batch.tokens.new_zeros(len(batch.tokens))
+        cost = torch.zeros_like(loss)
         read = rmt_lm.maybe_checkpointed(self)
 
         for segment in rmt_lm.segments(self, batch, S):
@@ -171,10 +171,11 @@ class QuestionRMT(rmt_lm.RMT):
                 state = torch.where(is_new.view(-1, *[1] * (state.ndim - 1)), first, state)
             write = carry or not segment.is_last
             with torch.set_grad_enabled(segment.needs_grad):
-                state, part, misses = read(state, segment.text, segment.targets, segment.scored, write, **more)
+                state, part, misses, *costs = read(state, segment.text, segment.targets, segment.scored, write, **more)
             loss = loss + part
             wrong = wrong + misses
-        return state, loss, wrong
+            cost = cost + sum(costs)
+        return state, loss, wrong, cost
 
     def reader(self) -> Reader:
         return Reader(self)
@@ -198,7 +199,8 @@ class ARMT(QuestionRMT):
 
     def segment(
         self, state: Tensor, text: Tensor, targets: Tensor, scored: np.ndarray, write: bool, noises: Sequence = ()
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Any:
+        """Returns as `RMT.segment` does, and then each layer's cost of writing, if there are `noises`."""
         if not text.is_floating_point():
             text = self.embed(text)
         memory_tokens = self.memory.expand(len(text), -1, -1)
@@ -214,9 +216,8 @@ class ARMT(QuestionRMT):
         for i, association in enumerate(self.associations):
             matrices.append(association.write(state[:, i], written[i], noises[i] if noises else 0.0))
         state = torch.stack(matrices, dim=1)
-        for i, noise in enumerate(noises):
-            loss = loss + self.associations[i].cost_of_writing(written[i], noise)
-        return state, loss, wrong
+        costs = [self.associations[i].cost_of_writing(written[i], noise) for i, noise in enumerate(noises)]
+        return state, loss, wrong, *costs
 
     @contextmanager
     def reading(self, state: Tensor) -> Iterator[list[Tensor]]:
@@ -235,14 +236,15 @@ class ARMT(QuestionRMT):
             yield outputs
 
     def noise_by_layer(self, batch: Batch, start: int, S: int, noise: float) -> list[Noise]:
-        """--memory_noise on each layer's writes, in the segment at `start`."""
-        noises: list[Noise] = [noise] * len(self.layers)
+        """--memory_noise on each layer's writes in the segment at `start`. A write that gets none costs nothing."""
+        has_begun = np.broadcast_to(batch.begins <= start, len(batch.tokens))  # the others have only padding here
+        is_noisy = np.tile(has_begun, (len(self.layers), 1))  # (layers, B)
         if batch.facts is not None:
-            has_fact: Any = batch.facts[:, start : start + self.args.overlap + S].any(1)
-            is_filler = common.to_device(~has_fact, self.memory.device).view(-1, 1, 1)
-            # The first layer keeps its noise: it can't tell a fact from filler, so it would write both.
-            noises[1:] = [noise * is_filler for _ in noises[1:]]
-        return noises
+            has_fact = batch.facts[:, start : start + self.args.overlap + S].any(1)
+            is_noisy[1:] &= ~has_fact  # the first layer can't tell a fact from filler, so it would write both
+        if is_noisy.all():
+            return [noise] * len(self.layers)
+        return list(noise * common.to_device(is_noisy, self.memory.device)[..., None, None])
 
 
 def segment_length(args: Args) -> int:
@@ -281,16 +283,19 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
         ddp.train()
         scored = common.total(sum(batch.scored.sum() for batch in batches))
         loss = torch.zeros((), device=device)
+        cost = torch.zeros((), device=device)
         right = torch.zeros((), device=device)
         for micro, batch in enumerate(batches):
             common.seed_dropout(args, step, micro)
             with common.sync_gradients(ddp, micro == len(batches) - 1):
                 with common.autocast(args, device):
-                    _, summed, wrong = ddp(batch, noise=noise)
-                    part = summed / scored
+                    _, summed, wrong, summed_cost = ddp(batch, noise=noise)
+                    part = (summed + summed_cost) / scored
                 scaler.scale(part * common.world()).backward()  # DDP averages over ranks
-            loss += part.detach()
+            loss += summed.detach() / scored
+            cost += summed_cost.detach() / scored
             right += (wrong == 0).sum()
+        tokens = common.total(sum(tokens_read(model, batch) for batch in batches))
         if tasks.are_mastered:  # so the learning rate, the noise and the curriculum move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
         trained = tasks.draw_next(step)
@@ -305,14 +310,15 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        length = batch.scored.shape[1]
-        run.count(common.global_batch(args) * length, finite)
-        shown = dict[str, float](segments=math.ceil(length / batch.segment_length))
+        run.count(tokens, finite)
+        shown = dict[str, float](segments=math.ceil(batch.scored.shape[1] / batch.segment_length))
         if tasks.are_watched:
             tasks.accuracy[trained].lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
             shown |= tasks.describe() | dict(schedule=(step + run.ahead) / args.steps)
 
         if run.due(args.log_every):
+            if args.memory_noise and model.kind == "associative":
+                shown["write_cost"] = common.total(cost)
             run.log_training(loss, lr, grad_norm, **shown)
         if run.due(args.eval_every):
             metrics = rmt_lm.named("val_{}", evaluate(model, data["val"], args.max_n_segments))
@@ -423,13 +429,27 @@ def prepare(run: run_folder.Run, device: torch.device) -> tuple[QuestionRMT, Any
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, run.notes)
         run.check_data(about)
-        if "places" in about:
-            rmt_lm.refuse_other_limits(run, "eval_examples")
-        else:
-            rmt_lm.refuse_other_limits(run, "eval_tokens" if args.data else "eval_keys")
+        refuse_unused_flags(run, data)
+        if options.trains(args):
+            run.extra["has_questions"] = "places" in about  # for the model card
     model = build_model(args, tokenizer, run.extra).to(device)
     run.restore(model, tokenizer)
+    stock_models.choose_threads(model.lm)
     return model, tokenizer, data
+
+
+def refuse_unused_flags(run: run_folder.Run, data: dict[str, Data]) -> None:
+    """Each kind of data has flags of its own."""
+    split = next(iter(data.values()))
+    if isinstance(split, Questions):
+        rmt_lm.refuse_other_limits(run, "eval_examples")
+        if run.typed.get("focus") and options.trains(run.args) and len(split.by_file()) == 1:
+            run.refuse_typed("focus", "chooses among several training files of questions, and there is one")
+        return
+    rmt_lm.refuse_other_limits(run, "eval_tokens" if run.args.data else "eval_keys")
+    for name in ["focus", "story_warmup", "hurry"] if run.args.data else ["focus", "story_warmup"]:
+        if run.typed.get(name):
+            run.refuse_typed(name, "is for questions, and this data has none")
 
 
 # ---- Batches
@@ -457,6 +477,15 @@ def collate(model: QuestionRMT, texts: Sequence[Text], shrink: int = 1) -> Batch
     for text, begin in zip(texts, begins, strict=True):
         padded.append(replace(text, pieces=[np.full(begin, rmt_lm.PADDING), *text.pieces]))
     return Batch(*rmt_lm.collate(model, padded), begins, S)
+
+
+def tokens_read(model: QuestionRMT, batch: Batch) -> int:
+    """Padding doesn't count and, without a memory, nor do the segments that are only history."""
+    ends = batch.scored.shape[1] - batch.scored[:, ::-1].argmax(1)
+    begins = batch.begins
+    if not (model.args.num_mem_tokens or model.args.sliding_window):
+        begins = batch.scored.argmax(1) // batch.segment_length * batch.segment_length
+    return int((ends - begins).sum())
 
 
 def sparing_facts(batch: Batch, texts: Sequence[Any], overlap: int) -> Batch:
@@ -695,7 +724,7 @@ def tokenise_questions(sources: dict, tokenizer: Any, args: Args, about: dict) -
                 about.setdefault(split, []).append([golds, name])
                 yield from ((split, encode_part(tokenizer, text)) for text in texts)
                 yield split, [*encode_part(tokenizer, golds[0]), tokenizer.eos_token_id]
-    about["places"] = readers.divide(inputs, about, args.seed)
+    about["places"] = readers.divide(inputs, about, args.split_seed)
 
 
 def load_books(args: Args, tokenizer: Any, notes: run_folder.Notes) -> dict[str, Book]:
@@ -747,20 +776,23 @@ def load_questions(stored: dict, about: dict, tokenizer: Any, args: Args, notes:
         if split != "test":
             arrays += [part for record in kept for part in record[:3]]
             arrays += [books[split].tokens] if split in books else []
+        if split != "train":
+            about.setdefault("sizes", {})[split] = f"{len(kept):,} questions"
     about["examples"] = common.digest(*arrays)
+    about["filler"] = common.digest(books["val"].tokens) if books else None
     return data
 
 
 def load_data(args: Args, tokenizer: Any, notes: run_folder.Notes) -> tuple[dict[str, Data], dict[str, Any]]:
     """The splits, and their fingerprints. `notes` are the run's, and gain that of the filler."""
     if args.data:
-        stored, about = readers.cached(tokenise, readers.find_splits(args), tokenizer, args, "text_field seed")
+        stored, about = readers.cached(tokenise, readers.find_splits(args), tokenizer, args, "text_field split_seed")
         if "places" in about:
             return load_questions(stored, about, tokenizer, args, notes), about
     if args.filler:
         raise UserError("--filler needs --data with records of input, question and target")
     if args.data:
-        return rmt_lm.load_corpus(stored, about, segment_length(args), args), about
+        return rmt_lm.load_corpus(stored, about, tokenizer, segment_length(args), args), about
     return rmt_lm.load_data(args, tokenizer, segment_length(args))
 
 
@@ -890,8 +922,9 @@ class Reader(rmt_lm.Reader):
         states = self.states_after(block)
         has_written = (states != self.memory).flatten(1).any(1).tolist()
         if not any(has_written):
-            most = (2**15 if block.is_cuda else 2**12) // model.args.input_size  # a CPU's cache holds no more
-            self.block = max(min(2 * self.block, most), 1)
+            by_tokens = (2**15 if block.is_cuda else 2**12) // model.args.input_size  # a CPU's cache holds no more
+            by_size = 2**28 // self.memory.nbytes  # each segment of a block writes a state of its own
+            self.block = max(min(2 * self.block, by_tokens, by_size), 1)
             return len(block)
         first = has_written.index(True)
         # A batch may round differently, so the state that is kept comes from that segment alone.
@@ -921,6 +954,8 @@ def generate_file(model: QuestionRMT, tokenizer: Any, args: Args) -> dict[str, f
         tasks = [(parts, args.question) for parts in rmt_lm.texts_to_continue(args)]
     else:
         return rmt_lm.generate_file(model, tokenizer, args)
+    if tokenizer.eos_token_id is None:
+        raise UserError("this model can't answer questions, as its tokenizer has no end token: train one with --data")
     if common.rank() > 0:
         return {}
     for number, (parts, questions) in enumerate(tasks, 1):
@@ -950,7 +985,8 @@ def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False,
 def export(model: QuestionRMT, tokenizer: Any, run: run_folder.Run) -> dict[str, float]:
     run.args.filler = None  # the book stays behind
     command = f'python -B {run.parser.script.name} --out . --generate FILE --question "..."'
-    return rmt_lm.export(model, tokenizer, run, load, f"To ask about a text, run `{command}`." if run.args.data else "")
+    advice = f"To ask about a text, run `{command}`." if run.extra.get("has_questions") else ""
+    return rmt_lm.export(model, tokenizer, run, load, advice)
 
 
 # ---- Flags
@@ -965,9 +1001,14 @@ TINY |= dict(model_cfg="tiny", tokenizer="openai-community/gpt2")
 TINY_ASSOCIATIVE = TINY | dict(memory="associative", memory_noise=12.0, exact_writes=True)
 
 
+def config_place(text: str) -> str | None:
+    """`tiny` is the built-in model, even where a folder has that name. `./tiny` is the folder."""
+    return text if text == "tiny" else options.place(text)
+
+
 def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, rmt_lm.SPELLINGS, rmt_lm.PLUMBING)
-    rmt_lm.add_flags(parser, memories=["paper", "gated", "associative"])
+    rmt_lm.add_flags(parser, memories=["paper", "gated", "associative"], config_type=config_place)
     parser.set_defaults(memory=None)  # see `preset`
     # fmt: off
     flag = parser.section("model")
@@ -1007,6 +1048,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--compile doesn't work with --memory associative, whose hooks change with each segment")
     if args.exact_writes and args.memory != "associative":
         raise UserError("--exact_writes is a rule of --memory associative: pass that, or --exact_writes False")
+    if "key_width" in typed and args.memory != "associative":
+        raise UserError("--key_width is a size of --memory associative: pass that, or leave it out")
     for name in ("decoys", "spaced"):
         if name in typed and vars(args)[name] and not args.filler:
             raise UserError(f"--{name} works on the filler: name a book with --filler, or leave it out")

@@ -6,13 +6,16 @@ import processes
 import pytest
 import tiny
 import torch
+from test_skills import SKILL, folder, requests_of  # noqa: F401
+
+import rmt_qa
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 RECIPES = [*tiny.SCRIPTS, "tiny"]
 HEAVY = dict(  # what a large model would turn on
     rmt_lm="--k2 2 --use_lora --lora_dropout 0 --recompute",
     seq2seq_pretrain="--optim muon --average 0.5 --recompute",
-    moe_sft="--bits 4 --optim paged_adamw_8bit --adapter_dim 32 --recompute",
+    moe_sft="--expert swiglu --bits 4 --optim paged_adamw_8bit --adapter_dim 32 --recompute",
     prompt_t5_ddp="--dec_prompt_tokens 2 --prompt_init text",
     tiny="--recompute",
 )
@@ -89,3 +92,36 @@ def test_two_ranks_equal_one(recipe, device, lab, tmp_path, monkeypatch):
     tiny.lower_the_loss_scale(monkeypatch.setattr)
     run(recipe, lab, tmp_path / "one", flags, "--grad_accum 2")
     assert_like_losses(tmp_path / "two", tmp_path / "one", 0.03)
+
+
+@on_each_device
+def test_noisy_writes_train_and_a_text_is_read_in_batches(device, lab, tmp_path):
+    run("tiny", lab, tmp_path, f"--device {device} --memory_noise 12 --story_warmup 0 --steps 4")
+    assert tiny.column(tmp_path, "write_cost")[-1] > 0 and all(tiny.column(tmp_path, "grad_norm"))
+
+    model, _ = rmt_qa.load(tmp_path, device)
+    tokens = list(range(5, 300)) * 8
+    for bias, writes in ((-99.0, False), (99.0, True)):
+        for association in model.associations:
+            association.strength.bias.data.fill_(bias)
+        reader = rmt_qa.read_text(model, tokens)
+        assert (reader.block == 1) == writes == bool(reader.memory.any())
+        one_by_one = rmt_qa.Reader(model)
+        for part in torch.tensor([tokens], device=device).split(model.segment_length, dim=1):
+            one_by_one.read(part)
+        torch.testing.assert_close(reader.memory, one_by_one.memory)
+
+
+@on_each_device
+def test_skills_in_4_bits_join_and_export(device, folder, lab, tmp_path, monkeypatch):  # noqa: F811
+    tiny.lower_the_loss_scale(monkeypatch.setattr)
+    flags = f"--device {device} --dtype {'auto' if device == 'cuda' else 'bf16'}"
+    for name in ("first", "second"):
+        data = ["--data", folder / f"{name}.jsonl", "--model", lab.model("llama")]
+        tiny.main("moe_skills", SKILL, "--bits 4 --steps 8", flags, *data, "--out", name)
+    tiny.main("moe_skills", "--out second --export whole")
+    requests = ["--requests", *(requests_of(folder, name, tmp_path / name) for name in ("first", "second"))]
+    join = ["--experts_from first/export whole --steps 2 --max_new_tokens 3 --data", folder / "other.jsonl", *requests]
+    results = tiny.main("moe_skills", *join, flags, "--out all")
+    assert results["val_first_loss"] == pytest.approx(results["val_first_loss_alone"], rel=0.2)
+    tiny.main("moe_skills", "--out all --export joined")  # which checks itself

@@ -143,3 +143,16 @@ def test_only_a_new_tiny_run_has_exact_writes(lab):
     assert rmt_qa.parse_args([*flags, "--model_cfg", "tiny", "--tokenizer", lab.model("llama")]).exact_writes
     assert not rmt_qa.parse_args([*flags, "--model", lab.model("llama")]).exact_writes
     assert not rmt_qa.load(tiny.ROOT / "tests/releases/9a763f3/associative-export")[0].args.exact_writes
+
+
+def test_a_block_of_segments_is_capped_by_the_size_of_their_states(gated_by_a_token, monkeypatch):
+    model, sizes = gated_by_a_token
+    monkeypatch.setattr(torch.Tensor, "nbytes", 2**26)
+    rmt_qa.read_text(model, [7] * (70 * S))
+    assert max(sizes) == 4
+
+
+def test_a_saved_reader_holds_only_its_last_segment(gated_by_a_token):
+    reader = rmt_qa.read_text(gated_by_a_token[0], [7] * (70 * S + 3))
+    torch.save([reader.memory, reader.tokens], "story.pt")
+    assert torch.load("story.pt")[1].untyped_storage().nbytes() == 5 * 8

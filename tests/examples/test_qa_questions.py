@@ -108,11 +108,12 @@ def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch)
     batch = rmt_qa.fetch(model, data["train"], 100, spare_facts=True)[0]
     model(batch, noise=3.0)
     first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
-    assert set(first) == {3.0}
+    assert {push for noise in first for push in torch.as_tensor(noise).flatten().tolist()} == {3.0}
 
     seen = set()
     for i, noise in enumerate(second):
-        for tokens, push in zip(batch.tokens[:, 20 * i : 20 * i + 22], noise.flatten().tolist(), strict=True):
+        by_text = torch.as_tensor(noise).flatten().expand(len(batch.tokens)).tolist()
+        for tokens, push in zip(batch.tokens[:, 20 * i : 20 * i + 22], by_text, strict=True):
             text = tokenizer.decode(tokens)
             if re.search(r"sun\.|map\.|tree\.", text):
                 seen.add(("fact", push))
@@ -264,3 +265,14 @@ def test_a_bad_record_is_named(row, message, lab, tmp_path):
     data = tiny.write_jsonl(tmp_path / "task.jsonl", [row])
     with pytest.raises(SystemExit, match=message):
         lab.run("rmt_qa", tmp_path / "run", "--data", data, *write_task(tmp_path)[1])
+
+
+def test_the_padding_before_a_short_text_pays_no_cost_of_writing(lab, tmp_path):
+    model, _, data = load(lab, tmp_path, *write_task(tmp_path, 8)[0], KINDS["associative"])
+    for association in model.associations:
+        association.value.weight.data.zero_()  # so the noise changes nothing but the cost
+    texts = data["val"].cover(1)
+    together, *alone = (
+        model(rmt_qa.collate(model, some), noise=3.0)[3].item() for some in [texts, *([text] for text in texts)]
+    )
+    assert together == pytest.approx(sum(alone), rel=1e-4) and together > 0

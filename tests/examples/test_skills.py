@@ -48,7 +48,8 @@ def test_a_join_keeps_the_skills_and_exports_as_a_stock_model(folder, tmp_path):
         assert alone["val_loss_untrained"] - results[f"val_{name}_loss"] > 0.7 * (
             alone["val_loss_untrained"] - alone["val_loss"]
         )
-        assert {f"val_{name}_accuracy{key}" for key in ("", "_alone", "_later", "_later_alone")} <= results.keys()
+        assert results[f"val_{name}_accuracy_alone"] == alone["val_accuracy"]
+        assert results[f"val_{name}_loss_later"] < 0.5 * (alone["val_loss_untrained"] + alone["val_loss"])
     assert results["val_other_loss"] == pytest.approx(results["val_other_loss_base"], rel=0.1)
     assert results["val_other_loss_base"] == pytest.approx(results["val_loss_untrained"], rel=1e-4)
 
@@ -119,7 +120,8 @@ def test_exports_join_without_their_data_and_the_join_outlives_them(bits, folder
     tiny.main("moe_skills", SKILL, flags, "--model", base, "--data", data, "--out", theirs / "run")
     skills = [tmp_path / "a/skill", tmp_path / "b/skill"]
     tiny.main("moe_skills", "--out", theirs / "run", "--export", skills[0])
-    tiny.main("moe_skills", "--out", theirs / "run", "--export", skills[1], "--dtype bf16")
+    tiny.main("moe_skills", SKILL, flags, "--seed 1 --model", base, "--data", data, "--out", theirs / "again")
+    tiny.main("moe_skills", "--out", theirs / "again", "--export", skills[1], "--dtype bf16")
     assert "--experts_from THIS_FOLDER" in (skills[0] / "README.md").read_text()
     alone = tiny.main("moe_skills", "--eval_only --out", theirs / "run", "--val_data", folder / "second.jsonl")
     exported = tiny.contents(skills[0]) | tiny.contents(theirs / "run/export")
@@ -132,7 +134,7 @@ def test_exports_join_without_their_data_and_the_join_outlives_them(bits, folder
     with pytest.raises(SystemExit, match="name a file for each skill with --requests"):
         tiny.main("moe_skills", *words, "--model", lab.model("llama"))
     words += ["--requests", *requests]
-    with pytest.raises(SystemExit, match="trained on other weights"):
+    with pytest.raises(SystemExit, match="trained on another base"):
         tiny.main("moe_skills", *words, "--model", lab.model("llama", initializer_range=0.105))
     words += ["--model", lab.model("llama")]
     whole = tiny.main("moe_skills", *words, "--out whole")
@@ -182,15 +184,17 @@ def test_conversations_change_topic_and_hold_no_scored_request(folder, tmp_path)
     template = moe_sft.build_template(args, {})
     rows = moe_skills.gather_requests(args, None)
     data = moe_skills.join_data(template, rows, moe_sft.load_data(args, template, None, moe_skills.tokenise)[1], args)
-    changes, asked = set(), set()
+    changes, asked, after_a_skill = set(), set(), 0
     for example in data["train"]:
         turns = template.tokenizer.decode(example.tokens).split("<|start|>user\n")[1:]
         kinds = [next(e for e, name in enumerate(ANSWERS) if name * 3 in turn) for turn in turns]
         ends = np.flatnonzero(example.scored & (example.tokens == template.end))
         assert example.routes[ends].tolist() == kinds
+        after_a_skill += kinds in ([0, 2], [1, 2])
         changes |= {*itertools.pairwise(kinds)}
         asked |= {turn.split("<|end|>")[0] for turn in turns}
     assert changes == {*itertools.product(range(3), repeat=2)}
+    assert after_a_skill > 48 * moe_skills.ROUNDS  # both have short answers
     held = {request[0][0][1] for skill in rows["skills"] for request in skill["val"]} | {
         row["prompt"] for row in scored
     }

@@ -161,7 +161,7 @@ def test_under_noise_each_write_costs_its_strength(lab):
         association.strength.weight.data.zero_()
         association.strength.bias.data.fill_(2.0)
     writes = 3 * 3 * len(model.associations) * M  # windows x segments that write x layers x memory tokens
-    added = read(model, tokens, 0, noise=1.0)[1] - read(model, tokens, 0)[1]
+    added = read(model, tokens, 0, noise=1.0)[3]
     assert added.item() == pytest.approx(0.004 * writes * math.log(1 + math.exp(2 + 0.7)), rel=1e-2)
 
 

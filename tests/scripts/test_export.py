@@ -1,11 +1,14 @@
 """--export: a folder that works on another machine."""
 
 import importlib
+import json
 import re
 import shutil
+from pathlib import Path
 
 import filelock
 import pytest
+import safetensors.torch
 import tiny
 import torch
 from huggingface_hub import ModelCard
@@ -180,7 +183,7 @@ UNEXPORTED = dict(
 def test_a_change_that_doesnt_reach_the_export_is_refused(script, dtype, lab, tmp_path):
     flags, *changes = UNEXPORTED[script]
     hacked = tiny.hack(script, tmp_path, *changes)
-    hacked.main(lab.command(script, tmp_path / "run", flags))
+    hacked.main(lab.command(script, tmp_path / "run", flags, f"--skip_export {script != 'moe_sft'}"))
     with pytest.raises(SystemExit, match="doesn't give the run's outputs"):
         hacked.main(["--out", tmp_path / "run", "--export", tmp_path / "export", "--dtype", dtype])
     assert not list(tmp_path.glob("*export*/*"))
@@ -195,3 +198,77 @@ def test_a_card_has_only_scores_that_its_code_gave(lab, tmp_path, script="rmt_lm
     loss = edited.main(["--out", out, "--eval_only"])["val_loss"]
     edited.main(["--out", out, "--resume", out / "best.pt", "--export", tmp_path / "scored"])
     assert f"`val_loss` | {loss:.4g}" in (tmp_path / "scored/README.md").read_text()
+
+
+def test_a_failed_check_of_the_runs_own_export_is_an_error_and_loses_nothing(lab, tmp_path, script="prompt_t5_ddp"):
+    out = lab.run(script, tmp_path / "run", "--steps 2")
+    good = tiny.contents(out / "export")
+    hacked = tiny.hack(script, tmp_path, *UNEXPORTED[script][1:])
+    with pytest.raises(SystemExit, match="doesn't give the run's outputs") as refusal:
+        hacked.main(lab.command(script, out, "--resume", out / "last.pt"))
+    assert [tiny.contents(folder) for folder in out.glob("earlier/*/export")] == [good]
+    assert tiny.checkpoint(out)["step"] == 6 and not (out / "export").exists()
+    assert hacked.main(str(refusal.value).split("`")[-2].split()) == tiny.results(out)
+
+
+@pytest.mark.parametrize("script", ["moe_sft", "prompt_t5_ddp"])
+def test_in_half_precision_a_slightly_wrong_export_fails_its_check(script, lab, monkeypatch):
+    save = safetensors.torch.save_file
+
+    def weaker(tensors, *args):
+        save({name: 0.9 * tensor for name, tensor in tensors.items()}, *args)
+
+    lab.run(script, "right", "--dtype bf16")
+    monkeypatch.setattr(safetensors.torch, "save_file", weaker)
+    with pytest.raises(SystemExit, match="doesn't give the run's outputs"):
+        lab.run(script, "wrong", "--dtype bf16")
+
+
+@pytest.mark.parametrize("script", ["seq2seq_pretrain", "moe_sft", "prompt_t5_ddp"])
+def test_a_runs_own_export_names_no_path_of_the_data(script, lab, tmp_path):
+    data = tiny.write_data(tmp_path / "secret/data", script)
+    out = lab.run(script, tmp_path / "run", "--steps 1 --data", data, "--val_data", data / "valid.jsonl")
+    assert not [name for name, content in tiny.contents(out / "export").items() if b"secret" in content]
+
+
+def test_a_files_name_stays_text_on_the_card(lab):
+    for split in ("train", "valid"):
+        for name in ("a", "b`|\n# Heading"):
+            rows = [dict(input=f"{split} {name} {i}.", question="red?", target="sun") for i in range(3)]
+            tiny.write_jsonl(Path("task", split, f"{name}.jsonl"), rows)
+    lab.run("rmt_qa", "run", "--steps 1 --data task")
+    tiny.main("rmt_qa", "--out run --export export")
+    card = Path("export/README.md").read_text()
+    assert "\n# Heading" not in card and r"| `val_b\x60\x7c\n# Heading_accuracy` |" in card
+
+
+def test_the_current_directory_is_not_replaced(lab, tmp_path):
+    out = lab.run("rmt_lm", tmp_path / "run", "--steps 1")
+    with pytest.raises(SystemExit, match="the current directory: name a new folder"):
+        tiny.main("rmt_lm", "--out", out, "--export .")
+
+
+@pytest.mark.parametrize(
+    "script, name, flags",
+    [("rmt_lm", "rmt-gate", ""), ("moe_sft", "my_moe", ""), ("prompt_t5_ddp", "mine", "--dec_prompt_tokens 1")],
+)
+def test_a_renamed_copys_card_runs(script, name, flags, lab, tmp_path, monkeypatch):
+    hacked = tiny.hack(script, tmp_path, name=name)
+    hacked.main(lab.command(script, tmp_path / "run", f"--steps 1 {flags}"))
+    folder = tmp_path / "run/export"
+    if script != "moe_sft":
+        folder = tmp_path / "export"
+        hacked.main(["--out", tmp_path / "run", "--export", folder])
+    card = (folder / "README.md").read_text()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(folder)
+    exec(re.search(r"```python\n(.*)```", card, re.S)[1].replace("'t5'", repr(lab.model("t5"))), {})
+    assert script not in card
+
+
+@pytest.mark.parametrize("script", ["seq2seq_pretrain", "moe_sft"])
+def test_a_card_and_its_tokenizer_ask_for_what_transformers_4_doesnt_give_by_default(script, lab):
+    lab.run(script, "run", "--steps 1")
+    tiny.main(script, "--out run --export export")
+    assert "token_type_ids" not in json.loads(Path("export/tokenizer_config.json").read_text())["model_input_names"]
+    assert script != "moe_sft" or "return_dict=True" in Path("export/README.md").read_text()

@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import processes
 import pytest
@@ -60,6 +61,11 @@ def test_scoring_needs_a_run_or_a_model(tmp_path, script="rmt_lm"):
         ("rmt_lm", "--num_mem_tokens 0 --freeze_model_weights", "nothing to train"),
         ("seq2seq_pretrain", "--max_tokens 2", "100% of the training pairs are too long"),
         ("seq2seq_pretrain", "--suffixes de en", "no field 'de'; found: source, target"),
+        ("seq2seq_pretrain", "--suffixes src ref0 ref1", '"references": ['),
+        ("rmt_qa", "--focus", "--focus is for questions"),
+        ("rmt_qa", "--hurry 2", "--hurry is for questions"),
+        ("rmt_qa", "--story_warmup 0.5", "--story_warmup is for questions"),
+        ("rmt_qa", "--key_width 4", "--key_width is a size of --memory associative"),
         ("moe_sft", "--topk 5", "--topk 5 is above --num_experts 4"),
         ("moe_sft", "--max_length 4", "--max_length"),
         ("moe_sft", "--max_length 600", "beyond the model's 512 positions"),
@@ -123,3 +129,33 @@ def test_torchrun_lets_every_flag_through(script):
     flags = [*listed, *module.build_parser().plumbing]
     assert {"--out", "--eval_only", "--steps"} <= {*flags}
     assert get_args_parser().parse_args([f"{script}.py", *flags]).training_script_args == flags
+
+
+def test_the_demos_model_takes_no_text_that_its_tokenizer_lacks(lab, capsys):
+    tiny.main("rmt_lm", "--steps 1 --eval_keys 2 --eval_lengths 2 --out demo")
+    Path("story.txt").write_text("Mary went to the kitchen.")
+    with pytest.raises(SystemExit, match="can't answer questions"):
+        tiny.main("rmt_qa", "--out demo --generate story.txt --question Where?")
+    for flags in ("--generate story.txt", "--eval_only --data story.txt"):
+        with pytest.raises(SystemExit, match="tokenizer lacks 67% of"):
+            tiny.main("rmt_lm", "--out demo", flags)
+    for script in ("rmt_lm", "rmt_qa"):
+        tiny.main(script, f"--out demo --export {script}")
+        assert "--question" not in Path(script, "README.md").read_text()
+
+
+def test_one_expert_for_each_token_gets_a_notice(lab, capsys):
+    importlib.import_module("moe_sft").parse_args(lab.command("moe_sft", "run", "--topk 1"))
+    assert "hacking.md#another-router" in capsys.readouterr().err
+
+
+def test_a_tiny_model_trains_on_one_thread(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    threads = []
+    monkeypatch.setattr(common, "interrupted", lambda: threads.append(torch.get_num_threads()) or True)
+    torch.set_num_threads(2)
+    try:
+        tiny.main("rmt_lm", "--device cpu")
+        assert (threads, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(1)

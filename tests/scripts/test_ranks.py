@@ -1,18 +1,22 @@
 """The loop's promises on several ranks and under signals, by real processes."""
 
+import concurrent.futures
 import os
 import random
 import shutil
 import signal
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
 import processes
 import pytest
 import tiny
+import torch
 
+import common
 import options
 
 each_script = pytest.mark.parametrize("script", tiny.SCRIPTS)
@@ -174,3 +178,19 @@ def test_a_mistake_on_two_ranks_is_one_message(lab, tmp_path):
     assert processes.finish(jobs)[0] == 1
     log = (tmp_path / "log").read_text()
     assert log.count("data.jsonl:2") == 1 and "Traceback" not in log
+
+
+def test_ranks_meet_again_after_one_has_died_before_it_joined(monkeypatch):
+    store, local = torch.distributed.HashStore(), threading.local()
+    monkeypatch.setattr(common, "rank", lambda: local.rank)
+    monkeypatch.setattr(common, "world", lambda: 3)
+
+    def join(rank):
+        local.rank = rank
+        time.sleep(0.1 * rank)
+        return common.name_of_attempt(store)
+
+    store.set("process of rank 1", "dead")  # of an attempt that rank 2 never reached
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        first, second = (set(pool.map(join, range(3))) for _ in range(2))
+    assert len(first) == len(second) == 1 and first != second

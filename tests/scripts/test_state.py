@@ -11,6 +11,7 @@ import datasets
 import processes
 import pytest
 import tiny
+from test_sequences import Killed, stopping
 
 import readers
 import rmt_lm
@@ -114,20 +115,6 @@ def test_the_time_left_goes_by_the_schedule(lab, tmp_path, monkeypatch):
 # ---- Each of these follows a refusal's advice
 
 
-def test_a_stopped_restart_whose_data_has_changed(lab, tmp_path):
-    data = tiny.write_data(tmp_path / "data", SCRIPT)
-    with tiny.stopping_at(2):
-        lab.run(SCRIPT, tmp_path / "run", "--restart --data", data)
-    tiny.write_data(data, SCRIPT, seed=1)
-    with pytest.raises(SystemExit, match="restore it, or train anew with another --out$"):
-        lab.run(SCRIPT, tmp_path / "run", "--restart --data", data)
-    lab.run(SCRIPT, tmp_path / "another", "--restart --data", data)
-    tiny.write_data(data, SCRIPT)
-    tiny.assert_same_weights(
-        lab.run(SCRIPT, tmp_path / "run", "--restart --data", data), lab.run(SCRIPT, tmp_path / "a")
-    )
-
-
 def test_a_run_that_patience_has_ended(lab, tmp_path, capsys):
     for _ in range(2):
         lab.run(SCRIPT, tmp_path, "--lr 0 --eval_every 1 --patience 2")
@@ -215,3 +202,14 @@ def test_a_users_results_beside_a_copied_checkpoint_are_set_aside(lab, tmp_path)
     shutil.copy(lab.run(SCRIPT, tmp_path / "run", "--steps 1") / "last.pt", mine)
     tiny.main(SCRIPT, "--steps 2 --out", mine)
     assert (mine / "earlier/1/results.json").read_text() == "1\n"
+
+
+@pytest.mark.parametrize("kill_at", range(1, 16, 2))
+def test_a_restart_that_is_killed_while_it_moves_the_old_run_leaves_one_whole_folder(kill_at, lab):
+    before = tiny.contents(lab.run(SCRIPT, "run", "--steps 1"))
+    with stopping("kill", kill_at), pytest.raises(Killed):
+        lab.run(SCRIPT, "run", "--steps 1 --restart --seed 1")
+    lab.run(SCRIPT, "run", "--steps 1 --restart --seed 1")
+    kept = tiny.contents("run/earlier/1")
+    assert {"last.pt", "best.pt", "results.json", "config.json", "metrics.jsonl"} <= kept.keys()
+    assert kept.items() <= before.items() and not Path("run/earlier/2").exists()

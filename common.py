@@ -1,4 +1,4 @@
-"""What the four loops stand on: messages, DDP setup, the scaler, the order and rate of updates, and checkpoints."""
+"""What the loops stand on: messages, DDP setup, the scaler, example order, the learning rate, and checkpoints."""
 
 from __future__ import annotations
 
@@ -207,7 +207,7 @@ def setup(args: Args) -> torch.device:
     from transformers import logging
 
     device = torch.device("cpu")
-    if args.device != "cpu" and not args.export and has_gpu(args):  # a merged model may not fit the card
+    if args.device != "cpu" and not args.export and has_gpu(args):  # a merged model may not fit the GPU
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
             raise UserError(f"there is no GPU {device.index}: lower --nproc_per_node, or pass --device cpu")
@@ -226,7 +226,7 @@ def setup(args: Args) -> torch.device:
 
 
 def has_gpu(args: Args) -> bool:
-    """A card that this torch can't use is an error. torch itself would only warn, and leave us on the CPU."""
+    """A GPU that this torch can't use is an error. torch itself would only warn, and leave us on the CPU."""
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
@@ -234,13 +234,13 @@ def has_gpu(args: Args) -> bool:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not is_hidden and (complaints or torch.cuda.device_count() or os.path.exists("/dev/nvidia0")):
         problem = f"there is a GPU, but torch {torch.__version__} can't use it or its driver"
-        advice = f"update the driver or, for a card before Blackwell, run `{INSTALL_TORCH}cu126`"
+        advice = f"update the driver or, for a GPU before Blackwell, run `{INSTALL_TORCH}cu126`"
         raise UserError(f"{problem}: {advice}, or pass --device cpu")
     return args.device == "cuda"
 
 
 def try_gpu(device: torch.device) -> None:
-    """A wheel may see a card and have no kernels for it: cu130 has none for a V100, and cu126 none for Blackwell."""
+    """A wheel may see a GPU and have no kernels for it: cu130 has none for a V100, and cu126 none for Blackwell."""
     with blame(f"can't use GPU {device.index} (see nvidia-smi, or pass --device cpu)"):
         torch.cuda.set_device(device)
         try:
@@ -301,7 +301,7 @@ def data_parallel(model: Any) -> nn.Module:
 
 
 def sync_gradients(model: nn.Module, now: bool) -> AbstractContextManager[Any]:
-    """Ranks exchange gradients only in an update's last micro-batch."""
+    """Ranks exchange gradients only in a step's last micro-batch."""
     if isinstance(model, nn.parallel.DistributedDataParallel) and not now:
         return model.no_sync()
     return nullcontext()
@@ -388,7 +388,7 @@ def clip_gradients(weights: list[nn.Parameter], limit: float) -> Tensor:
     return norm
 
 
-# ---- An update's examples, dropout and rate: functions of the seed and the step (from 1), so none is saved
+# ---- A step's examples, dropout and learning rate: functions of the seed and the step (from 1), so none is saved
 
 
 @functools.lru_cache(maxsize=64)
@@ -682,7 +682,7 @@ def restore(model: Any, tokenizer: Any, saved: Saved, allow_new: bool = False) -
     for part in base_differences(saved["notes"], model.args, tokenizer):
         if part != "weights" or needs_weights:
             what = f"the {part} of {model.args.model or 'this run'} changed after the run was trained"
-            raise InputChanged(f"{what}: put the old files back, or train anew with --restart")
+            raise InputChanged(f"{what}: put the old files back, or train from the start with --restart")
     places = weights | named_buffers(model)
     loaded = saved.get("stock_prefix") or ()  # an export's stock files came in with --model
     trained = [name for name, weight in weights.items() if weight.requires_grad]

@@ -55,7 +55,7 @@ class Experts(nn.Module):
         gates  = softmax of the top k of router(x)
         output = h + scale * sum over the k chosen e of  gate_e * up_e(gelu(down_e(dropout(h))))
 
-    All experts share the stock feed-forward block, which turns x into h, and differ only in an adapter after it.
+    All experts share the original feed-forward block, which turns x into h, and differ only in an adapter after it.
     So the router reads x, as in any mixture of experts, and the adapters read h.
     """
 
@@ -697,7 +697,7 @@ def says_something(message: Message) -> bool:
     return bool(message.text.strip() or message.calls)
 
 
-# ---- From a chat to its tokens, and which of them are scored
+# ---- From a chat to its tokens, and which of them are in the loss
 
 # Noncharacters, which Unicode keeps for a program's own use. An answer stands between OPEN and CLOSE, and a BREAK
 # inside a user's "</s>" keeps it from being read as one token.
@@ -1092,7 +1092,7 @@ def show_example(examples: Sequence[Example], tokenizer: Any) -> None:
     for is_scored, run in itertools.groupby(pairs, lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in run])
         marked += f"⟦{text}⟧" if is_scored else text
-    say(f"an example, with its scored part in ⟦ ⟧:\n{marked}")
+    say(f"an example, with the tokens of the loss in ⟦ ⟧:\n{marked}")
 
 
 # ---- Building the model, and speed tricks
@@ -1104,7 +1104,7 @@ ONLY_CAUSAL = "llama mistral granite qwen2 qwen3 phi3 olmo2 smollm3".split()  # 
 
 
 class SwiGLUExperts(Experts):
-    """--expert swiglu: small feed-forward blocks that read x, as a stock mixture of experts has them.
+    """--expert swiglu: small feed-forward blocks that read x, as a standard mixture of experts has them.
 
     x is small, and SwiGLU multiplies two small numbers, so as it stands such an expert never learns. It therefore reads
     x at unit size and writes at the size of h. Both sizes are measured once, and the export folds them into weights.
@@ -1126,12 +1126,12 @@ class SwiGLUExperts(Experts):
 
 
 def without_peft(lm: Any) -> Any:
-    """The stock model inside peft's wrapper. LoRA stays in its layers."""
+    """The transformers model inside peft's wrapper. LoRA stays in its layers."""
     return lm.get_base_model() if hasattr(lm, "get_base_model") else lm
 
 
 def backbone(lm: Any) -> Any:
-    """The stock model less its head."""
+    """The transformers model less its head."""
     return without_peft(lm).base_model
 
 
@@ -1162,7 +1162,7 @@ def attention(layer: Any, *inputs: Any, example_lengths: list[int] | None = None
 
 
 def attend_apart(model: MoE) -> None:
-    """Under a name of our own, so that other models of this process keep the stock attention."""
+    """Under a name of our own, so that other models of this process keep the original attention."""
     transformers.AttentionInterface.register("each_example", attention)
     transformers.AttentionMaskInterface.register("each_example", sdpa_mask)
     model.lm.config._attn_implementation = "each_example"
@@ -1454,7 +1454,7 @@ def generate_file(model: MoE, template: Template, args: Args) -> dict[str, float
 # ---- Loading and export
 
 MODELING_FILE = "modeling_adapter_experts.py"
-MODELING = '''"""A stock language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
+MODELING = '''"""A standard language model with adapter experts beside each feed-forward block (arXiv 2401.02731)."""
 
 import threading
 from argparse import Namespace as Args
@@ -1469,7 +1469,7 @@ from transformers import {config}, {model}
 {code}
 
 class AdapterExpertsConfig({config}):
-    model_type = "adapter_experts"  # under the stock type, stock code would load the model and drop the experts
+    model_type = "adapter_experts"  # under the original type, stock code would load the model and drop the experts
 
 
 class AdapterExpertsForCausalLM({model}):
@@ -1495,7 +1495,7 @@ prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens={most})[0]))
 """
 
-AS_GRANITE = ["llama", "mistral", "granite", "qwen2"]  # the families whose SwiGLU experts have a stock class
+AS_GRANITE = ["llama", "mistral", "granite", "qwen2"]  # the families whose SwiGLU experts have a standard class
 GRANITE_KEEPS = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
     max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings attention_bias bos_token_id eos_token_id
     pad_token_id embedding_multiplier residual_multiplier attention_multiplier logits_scaling""".split()
@@ -1598,7 +1598,7 @@ def write_whole(template: Template, run: run_folder.Run, card: dict, folder: Pat
     tokenizer.save_pretrained(folder)
     inputs = INPUTS
     changed: dict[str, Any] = dict(model="./", bits=0)
-    if args.expert == "swiglu":  # to our scripts too, it is then a stock model with experts of its own
+    if args.expert == "swiglu":  # to our scripts too, it is then a standard model with experts of its own
         inputs += f" It runs in {write_granite(lm, args, folder)}."
         changed |= dict(expert="adapter", num_experts=0)
     else:
@@ -1620,7 +1620,7 @@ def write_whole(template: Template, run: run_folder.Run, card: dict, folder: Pat
 
 
 def write_adapter(lm: Any, args: Args, folder: Path) -> None:
-    """Plain LoRA is a stock peft adapter. peft's users load a multimodal base whole, where layers have longer names."""
+    """Plain LoRA is a peft adapter. peft's users load a multimodal base whole, where layers have longer names."""
     lm.save_pretrained(folder, save_embedding_layers=False)
     if is_multimodal(args):
         tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
@@ -1652,7 +1652,7 @@ def write_modeling_file(lm: Any, run: run_folder.Run, folder: Path) -> None:
 
 
 def write_granite(lm: Any, args: Args, folder: Path) -> str:
-    """As Granite's stock mixture of experts, whose shared expert is our dense block. Returns what can run it."""
+    """As Granite's standard mixture of experts, whose shared expert is our dense block. Returns what can run it."""
     from huggingface_hub import save_torch_state_dict
 
     dense = lm.config.to_dict()
@@ -1660,7 +1660,7 @@ def write_granite(lm: Any, args: Args, folder: Path) -> str:
     tensors = {name: w for name, w in lm.state_dict().items() if not name.startswith("experts.")}
     if dense["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
-    padding = -args.adapter_dim % 8  # zeros, since the stock kernel needs whole multiples of 16 bytes
+    padding = -args.adapter_dim % 8  # zeros, since the original kernel needs whole multiples of 16 bytes
     for i, experts in enumerate(lm.experts):
         layer = f"model.layers.{i}"
         gate, up, down = (tensors.pop(f"{layer}.mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
@@ -1722,6 +1722,8 @@ def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.send_to_example("moe_skills", "--experts_from, --requests")
     add_flags(parser)
+    main_flags = "epochs batch_size grad_accum max_length num_experts topk adapter_dim expert lora_r bits paper"
+    parser.set_help(main_flags, {"in the demo": DEMO})
     return parser
 
 
@@ -1760,6 +1762,8 @@ def add_flags(parser: options.Parser) -> None:
     flag("--bf16", **SWITCH, help="the same as --dtype bf16")
     flag("--fp16", **SWITCH, help="the same as --dtype fp16")
     # fmt: on
+    model = "pretrained causal LM: a Hub id or a folder (default: HuggingFaceTB/SmolLM2-135M)"
+    parser.set_help("", {}, model=model, steps="optimizer steps (default: as many as --epochs takes)")
 
 
 def preset(args: Args) -> dict[str, Any]:

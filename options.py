@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from glob import escape, glob
@@ -74,17 +75,25 @@ BASE = ["model", "model_cfg", "config", "size", "tokenizer", "vocab_size"]  # fl
 
 # ---- The parser
 
-PRESETS = "the demo, --paper and the presets at the script's end have other defaults"
 KINDS = dict(
-    model="the model: these never change, and --init_from inherits them",
-    training="training and data: these can't change when a run goes on",
-    free="these may change when a run goes on",
-    once="these belong to one command, and are never taken from a checkpoint",
+    model="the model: these never change in a run, and --init_from inherits them",
+    training="training and data: these can't change when a run resumes",
+    free="these may change when a run resumes",
+    once="these apply to one command, and are never taken from a checkpoint",
 )
+COMMON = "data val_data out model steps lr seed eval_every restart init_from eval_only generate export dtype"
 
 
-class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-    pass
+class Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = action.default is not None and action.default != argparse.SUPPRESS
+        return f"{action.help} (default: %(default)s)" if has_default else action.help or ""
+
+
+class ShortHelp(argparse.Action):
+    def __call__(self, parser: Any, *_: Any) -> NoReturn:
+        print(parser.short_help())
+        parser.exit()
 
 
 class Parser(argparse.ArgumentParser):
@@ -95,9 +104,14 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, script: str, doc: str | None, spellings: str, plumbing: str) -> None:
         """`spellings` has our flags, each with the authors' names for it. `plumbing` are their flags that we ignore."""
-        super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", formatter_class=Help, allow_abbrev=False)
-        self.description = doc
-        self.epilog = f"For many flags, {PRESETS}. A run's config.json has the values that it took."
+        super().__init__(Path(script).stem, "torchrun %(prog)s.py [flags]", doc, formatter_class=Help, add_help=False)
+        self.allow_abbrev = False
+        self.epilog = "The demo, --paper and the presets at the end of the script change some of these defaults."
+        self.add_argument("-h", "--help", action=ShortHelp, nargs=0, default=argparse.SUPPRESS, help="the main flags")
+        self.add_argument("--help_all", action="help", help="all flags")
+        self.flags: dict[str, argparse.Action] = {}  # by their names in `args`
+        self.main_flags = COMMON.split()
+        self.presets: dict[str, dict[str, Any]] = {}
         self.rewrite: Callable[[str], str] = str  # a script may spell out the authors' short words
         self.spellings = {ours: theirs for ours, *theirs in map(str.split, spellings.split(";"))}
         self.plumbing = plumbing.split()
@@ -114,44 +128,44 @@ class Parser(argparse.ArgumentParser):
         """Scripts give --lr, and some others, their own defaults with `set_defaults`."""
         # fmt: off
         flag = self.section("model")
-        flag("--paper", **SWITCH, help="every flag that is left out is as in the authors' code: the table PAPER")
-        flag("--model", type=place, help="Hub id or folder")
+        flag("--paper", **SWITCH, help="use the defaults of the authors' code, which are in the script's table PAPER")
+        flag("--model", type=place, help="pretrained model: a Hub id or a folder")
         flag("--split_seed", type=WHOLE, default=0, help="seed of the validation split, where one is held out")
         flag = self.section("training")
-        flag("--init_from", type=place, help="start from another run's weights")
-        flag("--lr", type=REAL, help=f"peak learning rate; {PRESETS}")
-        flag("--schedule", choices=SCHEDULES, default="linear", help="after warm-up")
-        flag("--warmup", type=REAL, default=0.1, help="updates, or a fraction when below 1")
-        flag("--weight_decay", type=REAL, default=0.0, help="decoupled, on all that is trained")
-        flag("--max_grad_norm", type=REAL, default=1.0, help="0 doesn't clip")
-        flag("--dropout", type=SHARE, help="left out, the model's own")
-        flag("--frozen_dtype", choices=["auto", "fp32"], default="auto", help="of frozen weights; auto is as --dtype")
-        flag("--eval_examples", type=COUNT, help="score only this many examples of each split")
-        flag("--seed", type=WHOLE, default=0, help="of new weights, example order and dropout")
+        flag("--init_from", type=place, metavar="RUN", help="start a new run from the weights of this one")
+        flag("--lr", type=REAL, help="peak learning rate")
+        flag("--schedule", choices=SCHEDULES, default="linear", help="of the learning rate, after the warm-up")
+        flag("--warmup", type=REAL, default=0.1, help="warm-up steps, or a fraction of --steps if below 1")
+        flag("--weight_decay", type=REAL, default=0.0, help="decoupled weight decay, on all trained weights")
+        flag("--max_grad_norm", type=REAL, default=1.0, help="clip the gradient to this norm; 0 is off")
+        flag("--dropout", type=SHARE, help="dropout probability, in place of the model's own")
+        flag("--frozen_dtype", choices=["auto", "fp32"], default="auto", help="of frozen weights; auto follows --dtype")
+        flag("--eval_examples", type=COUNT, help="evaluate at most this many examples of each split")
+        flag("--seed", type=WHOLE, default=0, help="seed of new weights, the order of examples and dropout")
         flag = self.section("free")
-        flag("--data", type=place, help="file, folder of splits or Hub id; left out, the demo")
-        flag("--val_data", type=place, help="else the validation split of --data, else a hold-out")
-        flag("--steps", type=number(int, -1), default=-1, help=f"optimizer updates; {PRESETS}")
-        flag("--grad_accum", type=COUNT, default=1, help="micro-batches per update")
-        flag("--eval_batch_size", type=COUNT, help="left out, --batch_size")
-        flag("--log_every", type=WHOLE, default=10, help="updates between log lines; 0 is only at the end")
-        flag("--eval_every", type=WHOLE, default=500, help="updates between validations; 0 is only at the end")
-        flag("--save_every", type=WHOLE, default=500, help="updates between checkpoints; 0 is only at the end")
-        flag("--keep", type=WHOLE, default=0, help="numbered snapshots to keep")
-        flag("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 never does")
-        flag("--tf32", **BOOL, default=True, help="for fp32 products, on cards that have it")
+        flag("--data", type=place, help="a file, a folder of splits or a Hub id; without it, the demo runs")
+        flag("--val_data", type=place, help="validation data (default: the validation split, or a part of --data)")
+        flag("--steps", type=number(int, -1), default=-1, help="optimizer steps")
+        flag("--grad_accum", type=COUNT, default=1, help="micro-batches per step")
+        flag("--eval_batch_size", type=COUNT, help="batch size in evaluation, if not the one of training")
+        flag("--log_every", type=WHOLE, default=10, help="steps between log lines; 0 logs only at the end")
+        flag("--eval_every", type=WHOLE, default=500, help="steps between validations; 0 validates only at the end")
+        flag("--save_every", type=WHOLE, default=500, help="steps between checkpoints; 0 saves only at the end")
+        flag("--keep", type=WHOLE, default=0, help="numbered checkpoints to keep, beside last.pt and best.pt")
+        flag("--patience", type=WHOLE, default=0, help="stop after this many validations with no gain; 0 is off")
+        flag("--tf32", **BOOL, default=True, help="use TF32 for fp32 products, on GPUs that have it")
         flag = self.section("once")
-        flag("--out", default=f"out/{self.prog}", help="the run folder")
-        flag("--restart", **SWITCH, help="set the run in --out aside, and train anew")
-        flag("--resume", type=place, help="continue from this snapshot, not last.pt")
-        flag("--eval_only", **SWITCH, help="score the run in --out")
-        flag("--generate", metavar="FILE", help="write the model's output for the text or the records in this file")
-        flag("--export", metavar="DIR", help="write the best weights of --out there, for another machine")
+        flag("--out", default=f"out/{self.prog}", help="the run's folder; a run that is there resumes")
+        flag("--restart", **SWITCH, help="move the run in --out to its earlier/ folder, and train from the start")
+        flag("--resume", type=place, metavar="FILE", help="resume from this checkpoint, and not from last.pt")
+        flag("--eval_only", **SWITCH, help="evaluate the run in --out")
+        flag("--generate", metavar="FILE", help="print the model's output for the text or the records in this file")
+        flag("--export", metavar="DIR", help="write the best weights of --out to this folder, for another machine")
         flag("--skip_export", **SWITCH, help="don't write OUT/export at the end of training")
-        flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA when there is one")
+        flag("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA if there is a GPU")
         flag("--dtype", choices=["auto", *DTYPES], default="auto", help="auto is bf16 on a GPU, and fp32 on a CPU")
-        flag("--compile", **SWITCH, help="torch.compile each layer")
-        flag("--tensorboard", **SWITCH, help="mirror the metrics there")
+        flag("--compile", **SWITCH, help="run torch.compile on each layer")
+        flag("--tensorboard", **SWITCH, help="also write the log for TensorBoard")
         flag("--trust_remote_code", **SWITCH, help="run the code that comes with a model")
         # fmt: on
 
@@ -162,8 +176,39 @@ class Parser(argparse.ArgumentParser):
                 settings["type"] = not_empty(settings.get("type", str))
             added = self.groups[kind].add_argument(name, *aliases, *theirs, **settings)
             self.kinds[added.dest] = kind
+            self.flags.setdefault(added.dest, added)
 
         return flag
+
+    def set_help(self, main_flags: str, presets: dict[str, dict[str, Any]], **texts: str) -> None:
+        """--help shows `main_flags` too, and their defaults in `presets`. `texts` replace those of shared flags."""
+        self.main_flags += main_flags.split()
+        self.presets = presets
+        for name, text in texts.items():
+            self.flags[name].help = text
+
+    def short_help(self) -> str:
+        lines = [self.description or ""]
+        for name in self.main_flags:
+            flag = self.flags[name]
+            value = "|".join(map(str, flag.choices)) if flag.choices else flag.metavar or ""
+            title = f"  {flag.option_strings[0]} {'' if value == 'BOOL' else value}".ljust(31) + " "
+            text = (flag.help or "").replace("%%", "%") + self.describe_defaults(name)
+            lines += textwrap.wrap(text, 120, initial_indent=title, subsequent_indent=" " * 32)
+        return "\n".join([*lines, "", "These are the flags that most runs need. --help_all lists all of them."])
+
+    def describe_defaults(self, name: str) -> str:
+        usual = self.get_default(name)
+        values = {"": usual} | {where: preset[name] for where, preset in self.presets.items() if name in preset}
+        parts = []
+        for where, value in values.items():
+            is_stated = value is not None and value is not False and value != -1  # else the help text explains it
+            if is_stated and (not where or value != usual):
+                parts.append(" ".join(map(str, [*(value if isinstance(value, list) else [value]), where])).strip())
+        if not parts:
+            return ""
+        text = "; ".join(parts)
+        return f"; {text}" if "default" in (self.flags[name].help or "") else f" (default: {text})"
 
     def refuse(self, names: str, reason: str, unless: str = "") -> None:
         """Flags of the authors' code for what we lack. `unless` is a value that asks for what we do anyway."""
@@ -205,7 +250,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if re.match("unrecognized arguments: [^-]", message):
             message += "; if a glob made these, put it in quotes"
-        raise UserError(f"{message} (see --help)")
+        raise UserError(f"{message} (see --help_all)")
 
     def words(self, argv: Sequence[Any] | None) -> list[str]:
         return [self.rewrite(str(word)) for word in (sys.argv[1:] if argv is None else argv)]
@@ -290,7 +335,9 @@ class Parser(argparse.ArgumentParser):
         else:
             check_new_start(args)
 
-        if not trains(args) and args.data and args.data != flags.get("data"):  # new data is scored as it is, and whole
+        if (
+            not trains(args) and args.data and args.data != flags.get("data")
+        ):  # new data is evaluated as it is, and whole
             flags |= dict.fromkeys(flags.keys() & {"val_data", "filler", "eval_examples", "eval_tokens"})
             has_tasks = (flags | typed).get("datasets") and not os.path.isfile(args.data)  # each with its own splits
             if not has_tasks:
@@ -327,7 +374,7 @@ class Parser(argparse.ArgumentParser):
 
 def check_command(args: Args) -> None:
     if args.steps == 0:
-        raise UserError("--steps 0 trains nothing: to score the untrained model, pass --eval_only")
+        raise UserError("--steps 0 trains nothing: to evaluate the untrained model, pass --eval_only")
     exports_and_more = args.export and (args.eval_only or args.generate)
     restarts_and_more = args.restart and (args.resume or not trains(args))
     if exports_and_more or restarts_and_more:
@@ -377,7 +424,7 @@ def files_on_the_move(out: Path) -> list[str]:
 
 
 def has_gone_back(last: Path, snapshot: str) -> bool:
-    """Whether the run has obeyed this --resume before. A requeued job then goes on, and doesn't rewind."""
+    """Whether the run has obeyed this --resume before. A requeued job then resumes, and doesn't rewind."""
     with suppress(UserError):  # --resume is the way round a damaged last.pt
         return read_checkpoint(last).get("resumed_from") == os.path.abspath(snapshot)
     return False

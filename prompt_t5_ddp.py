@@ -60,6 +60,7 @@ class Batch(NamedTuple):
 class Encoded(NamedTuple):
     states: Tensor  # (B, L + S, d)
     mask: Tensor  # (B, L + S)
+    layers: Sequence[Tensor] = ()  # the states before each layer, and then the final ones
 
 
 class PromptT5(nn.Module):
@@ -137,7 +138,8 @@ class PromptT5(nn.Module):
         x = self.embed(input_ids, self.encoder_prompt())  # (B, L + S, d)
         L = x.shape[1] - input_ids.shape[1]
         mask = F.pad(attention_mask.bool(), (L, 0), value=True)
-        return Encoded(run_encoder(self, x, mask), mask)
+        layers = run_encoder(self, x, mask)
+        return Encoded(layers[-1], mask, layers)
 
     def decode(self, inputs: Tensor, encoded: Encoded, tree: LabelTree | None = None) -> Tensor:
         """(B, T, d): what the head reads after each of the inputs. The decoder prompt's outputs are left out."""
@@ -224,11 +226,8 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
     optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
     scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
     run.start(optimizer, scaler)  # resumes, if --out has a checkpoint
-    keeps_last = "val" not in data.scored  # a very small table has no validation split to choose the best by
-    if run.step == 0 and args.prompt_init == "text" and not keeps_last:  # the start is kept if training only does harm
-        metrics, merit = validate(model, tokenizer, data)
-        run.log(**metrics)
-        run.save_if_best(merit)
+    if run.step == 0 and has_useful_start(model):  # it is kept if training only does harm
+        validate(model, tokenizer, data, run)
     sampler = Sampler(data.training, args)
     trees = label_trees(model, tokenizer)
     stock_models.use_cpu_tricks(model, args)
@@ -268,14 +267,13 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
         if run.due(args.log_every):
             run.log_training(loss, lr, grad_norm)
         if run.due(args.eval_every):
-            metrics, merit = validate(model, tokenizer, data)
-            run.log(**metrics)
-            if not math.isfinite(merit):
-                raise run.diverged()
-            if not keeps_last:
-                run.save_if_best(merit)
-        if run.save_if_due() and keeps_last:
-            run.save_if_best(step)
+            validate(model, tokenizer, data, run)  # which writes best.pt
+        if run.save_if_due() and "val" not in data.scored and not isinstance(model, Classifier):
+            run.save_if_best(step)  # a very small table has no validation split, so its latest weights count as best
+
+
+def has_useful_start(model: PromptT5) -> bool:
+    return model.args.prompt_init == "text" or isinstance(model, Classifier)
 
 
 @common.entry_point()
@@ -292,7 +290,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if args.eval_only:
         return report(final_results(model, tokenizer, data), run)
 
-    plan_steps(args, data)
+    plan_steps(args, data, isinstance(model, Classifier))
     train(model, tokenizer, data, run)
     if run.is_interrupted:
         return {}
@@ -309,33 +307,45 @@ def prepare(run: run_folder.Run, device: torch.device) -> tuple[PromptT5, Any, D
     args.dtype = common.choose_dtype(args, device, allow_fp16=False)  # T5 overflows in fp16
     tokenizer = stock_models.load_tokenizer(args.model, args, split_special_tokens=True)
     if options.trains(args) and not run.resuming:
-        run.extra.pop("table", None)  # that of --init_from
+        forget_table(run)
     tasks = find_tasks(args, run.extra)
     data = Data({}, {})
     if not (args.generate or args.export):
         data, about = load_data(args, tokenizer, run.extra)
         run.check_data(about)
-    model = build_model(args).to(device)
-    model.extra = run.extra
+    model = build_model(args, run.extra).to(device)
     stock_models.check_vocabulary(tokenizer, model.lm)
     if args.prompt_init == "text" and args.enc_prompt_tokens and not run.saved:
         start_prompt(model, tokenizer, tasks)
     run.restore(model, tokenizer)
+    if not options.trains(args):
+        check_head(model, run.loaded_from or args.model)
     return model, tokenizer, data
 
 
+def forget_table(run: run_folder.Run) -> None:
+    """A new run takes only the prompt from --init_from, and not what is known of that run's classes."""
+    run.extra.pop("table", None)
+    run.extra["offsets"] = {}  # see `load_data`
+    if run.saved:
+        run.saved["model"] = {name: w for name, w in run.saved["model"].items() if not name.startswith("heads.")}
+
+
 FEW_ROWS_STEPS = 60
+HEAD_STEPS = 250
 
 
-def plan_steps(args: Args, data: Data) -> None:
+def plan_steps(args: Args, data: Data, has_head: bool) -> None:
     """Fills in --steps and --eval_every, where they were left out."""
     if args.steps < 0 and "val" not in data.scored and args.epochs is None:
         args.steps = FEW_ROWS_STEPS
     if args.steps < 0:
         rows = sum(len(examples.sources) for examples in data.training.values())
         args.steps = math.ceil((args.epochs or 10) * rows / common.global_batch(args))
-    if args.eval_every is None:
-        args.eval_every = max(args.steps // 25, 25)
+        if has_head and args.epochs is None:
+            args.steps = min(args.steps, HEAD_STEPS)
+    if args.eval_every is None:  # fitting a head takes a pass over the training rows
+        args.eval_every = max(args.steps // 25, HEAD_STEPS if has_head else 25)
 
 
 def start_prompt(model: PromptT5, tokenizer: Any, tasks: dict[str, Task]) -> None:
@@ -366,11 +376,13 @@ class Training(NamedTuple):
     targets: readers.Stored
     classes: np.ndarray  # all 0 where the answers are free text
 
+    def copies(self, power: float, K: int = 0) -> np.ndarray:
+        """How often a row of each class is drawn. Many steps would otherwise hold no row of a rare class."""
+        sizes = np.bincount(self.classes, minlength=K)
+        return np.round((sizes.max() / sizes.clip(min=1)) ** power).astype(int)
+
     def with_rare_repeated(self, power: float) -> Training:
-        """Many updates would otherwise hold no row of a rare class."""
-        sizes = np.bincount(self.classes)
-        copies = np.round((sizes.max() / sizes[self.classes]) ** power).astype(int)
-        picks = np.repeat(np.arange(len(copies)), copies)
+        picks = np.repeat(np.arange(len(self.classes)), self.copies(power)[self.classes])
         return Training(self.sources[picks], self.targets[picks], self.classes[picks])
 
 
@@ -380,9 +392,9 @@ SAMPLING: dict[str, Callable[[int, int], float]] = dict(  # a task's weight, fro
 
 
 class Sampler:
-    """An update is examples of one task and of like length, so next to nothing is padded."""
+    """A step is examples of one task and of like length, so next to nothing is padded."""
 
-    POOL = 50  # updates whose examples are sorted together
+    POOL = 50  # steps whose examples are sorted together
 
     def __init__(self, tasks: dict[str, Training], args: Args) -> None:
         self.tasks = {name: examples.with_rare_repeated(args.repeat_rare) for name, examples in tasks.items()}
@@ -391,7 +403,7 @@ class Sampler:
         weigh = SAMPLING[args.sampling_method]
         weights = np.array([weigh(len(examples.sources), args.size_limit) for examples in self.tasks.values()])
         rng = np.random.default_rng([args.seed, 0, 1])
-        self.draws = rng.choice(len(weights), args.steps + 1, p=weights / weights.sum())  # each update's task
+        self.draws = rng.choice(len(weights), args.steps + 1, p=weights / weights.sum())  # each step's task
         self.pool = functools.lru_cache(len(tasks))(self.sort_pool)
 
     def sort_pool(self, name: str, number: int, updates: int) -> np.ndarray:
@@ -402,17 +414,17 @@ class Sampler:
         return np.random.default_rng([self.seed, number, 2]).permutation(batches)
 
     def __getitem__(self, step: int) -> tuple[str, list[int]]:
-        """An update's task, and the numbers of its examples."""
+        """A step's task, and the numbers of its examples."""
         task = self.draws[step - 1]
         name = list(self.tasks)[task]
         updates = min(max(len(self.tasks[name].sources) // self.size, 1), self.POOL)  # in one pool
-        earlier = int(np.count_nonzero(self.draws[: step - 1] == task))  # updates of this task
+        earlier = int(np.count_nonzero(self.draws[: step - 1] == task))  # steps of this task
         number, i = divmod(earlier, updates)
         return name, self.pool(name, number, updates)[i].tolist()
 
 
 def fetch(model: PromptT5, sampler: Sampler, step: int, trees: dict[str, LabelTree]) -> list[Batch]:
-    """This rank's micro-batches for an update. `trees` has the tasks whose classes are ranked."""
+    """This rank's micro-batches for a step. `trees` has the tasks whose classes are ranked."""
     name, picks = sampler[step]
     sources, targets, classes = sampler.tasks[name]
     batches = []
@@ -468,7 +480,10 @@ def label_trees(model: PromptT5, tokenizer: Any) -> dict[str, LabelTree]:
 
 
 def is_ranked(task: Task, args: Args) -> bool:
-    return args.classes == "ranked" and bool(task.classes)
+    """Whether the decoder scores each label. Beside a head it does so only where that is cheap."""
+    if has_head(task, args):
+        return len(task.classes) <= FEW_CLASSES
+    return args.classes != "written" and bool(task.classes)
 
 
 # ---- The tasks
@@ -840,6 +855,142 @@ def find_tasks(args: Args, extra: dict[str, Any]) -> dict[str, Task]:
     return dict(table=task._replace(label_fields=[args.label_field.strip().lower()]) if args.label_field else task)
 
 
+# ---- --classes head: a linear classifier on the encoder's states. It is our addition, for a table of classes
+
+FEW_CLASSES = 8  # up to so many, the decoder ranks the labels too
+SHRINKAGE = 0.6  # of the covariance, towards a multiple of the identity
+HEAD_ROWS = 20_000  # the most that it is fitted to
+
+
+def has_head(task: Task, args: Args) -> bool:
+    return args.classes == "head" and bool(task.classes) and not task.hub
+
+
+class Head(nn.Module):
+    """It is fitted in closed form, so all of its tensors are buffers."""
+
+    def __init__(self, K: int, d: int) -> None:
+        super().__init__()
+        self.centre = nn.Buffer(torch.zeros(3, d))
+        self.weight = nn.Buffer(torch.zeros(K, 3 * d))
+        self.bias = nn.Buffer(torch.zeros(K))
+        self.label_weight = nn.Buffer(torch.zeros(()))  # of the decoder's log-likelihood of each label
+        self.prompt_sample = nn.Buffer(torch.zeros(d))  # of the prompt under which it was fitted
+
+    def features(self, means: Tensor) -> Tensor:
+        return F.normalize(means - self.centre, dim=-1).flatten(1)  # (B, 3 d)
+
+
+class Classifier(PromptT5):
+    """score(class) = head(mean states of the text) + label_weight * log p(label), in place of log p(label) alone.
+
+    With few classes the prompt trains as without a head. With many it trains through the head, and needs no decoder.
+    """
+
+    def __init__(self, lm: Any, args: Args, K: int) -> None:
+        super().__init__(lm, args)
+        self.heads: Any = nn.ModuleList(Head(K, lm.config.d_model) for _ in range(2))  # without the prompt, and with
+
+    def evidence(self, batch: Batch, encoded: Encoded) -> tuple[Tensor, Tensor]:
+        """(B, 3, d) weighted means over the source, at the first, middle and last layer, and (B, K) log p(label)."""
+        layers = encoded.layers[0], encoded.layers[len(encoded.layers) // 2], encoded.states
+        S = batch.mask.shape[1]
+        states = torch.stack([layer[:, -S:].float() for layer in layers], dim=1)  # (B, 3, S, d)
+        rarity = batch.source.where(batch.mask, 1).log().sqrt()  # (B, S). T5's ids go from common tokens to rare ones
+        shares = rarity / rarity.sum(1, keepdim=True)
+        means = (states * shares[:, None, :, None]).sum(2)
+        if batch.tree and self.use_prompts:
+            return means, self.label_likelihoods(batch.tree, encoded).log_softmax(-1)
+        return means, means.new_zeros(len(means), len(self.heads[0].bias))
+
+    def class_scores(self, batch: Batch, encoded: Encoded) -> Tensor:
+        head = self.heads[self.use_prompts]
+        means, likelihoods = self.evidence(batch, encoded)
+        with torch.autocast(means.device.type, enabled=False):
+            return F.linear(head.features(means), head.weight, head.bias) + head.label_weight * likelihoods
+
+    def forward(self, batch: Batch, encoded: Encoded | None = None) -> Tensor:
+        if batch.tree or batch.classes is None:
+            return super().forward(batch, encoded)
+        scores = self.class_scores(batch, self.encode(batch.source, batch.mask))
+        return F.cross_entropy(scores, batch.classes, reduction="sum")
+
+
+def discriminant(x: Tensor, classes: Tensor, K: int) -> tuple[Tensor, Tensor]:
+    """Linear discriminant analysis of (N, D) rows: the (K, D) weight and the bias, without the classes' priors."""
+    members = F.one_hot(classes, K).to(x.dtype)  # (N, K)
+    means = members.T @ x / members.sum(0).clamp(min=1)[:, None]  # (K, D)
+    residuals = x - means[classes]
+    covariance = residuals.T @ residuals / len(x)
+    sphere = covariance.diagonal().mean().clamp(min=1e-6) * torch.eye(len(covariance))
+    weight = torch.linalg.solve(covariance.lerp(sphere, SHRINKAGE), means.T).T
+    return weight, -0.5 * (weight * means).sum(1)
+
+
+def calibrate(held_out: Tensor, likelihoods: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights of two (N, K) scores, and each class's offset, that make their sum the log of a probability."""
+    priors = (torch.bincount(classes, minlength=held_out.shape[1]) + 1e-3).log()
+    spread = held_out.std(1).mean().clamp(min=1e-6)
+    free = torch.zeros(2 + len(priors), requires_grad=True)
+    optimizer = torch.optim.LBFGS([free], max_iter=100, line_search_fn="strong_wolfe")
+
+    def fitted() -> tuple[Tensor, Tensor, Tensor]:
+        return free[0].exp() / spread, free[1].sigmoid(), priors + free[2:]
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        scale, label_weight, offsets = fitted()
+        scores = scale * held_out + label_weight * likelihoods + offsets
+        total = F.cross_entropy(scores, classes, reduction="sum") + free.square().sum()  # a few rows change little
+        total.backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    return fitted()
+
+
+@torch.no_grad()
+def fit_head(model: Classifier, tokenizer: Any, training: Training) -> None:
+    """To the training rows, under today's prompt. The first call also fits the baseline, which has no prompt."""
+    if model.use_prompts and not model.heads[0].bias.any():
+        fit_head(without_prompts(model), tokenizer, training)
+    picks: Any = common.permutation(len(training.classes), 0, 0)[:HEAD_ROWS]
+    picks = picks[np.argsort(training.sources.lengths[picks], kind="stable")]
+    tree = label_trees(model, tokenizer).get("table")
+    found = []
+    for rows in map(np.array, common.progress(common.share(common.chunks(picks, 32)), "fitting the head")):
+        batch = collate(list(training.sources[rows]), list(training.targets[rows]), model.lm)._replace(tree=tree)
+        with common.autocast(model.args, model.lm.device):
+            evidence = model.eval().evidence(batch, model.encode(batch.source, batch.mask))
+        found.append((rows.tolist(), *(tensor.cpu() for tensor in evidence)))
+    numbers, *parts = zip(*sorted(common.gather(found), key=lambda part: part[0]), strict=True)
+    means, likelihoods = map(torch.cat, parts)
+    classes = torch.tensor(training.classes[np.concatenate(numbers)])
+
+    head = model.heads[model.use_prompts]
+    K = len(head.bias)
+    head.centre.copy_(means.mean(0))
+    x = head.features(means.to(head.centre)).cpu()
+    held_out = torch.zeros(len(x), K)  # on its own rows the head would be far too sure, so cross-validate
+    for fold in (classes.argsort(stable=True)[i::5] for i in range(5)):
+        rest = ~torch.isin(torch.arange(len(x)), fold)
+        held_out[fold] = F.linear(x[fold], *discriminant(x[rest], classes[rest], K))
+    scale, label_weight, offsets = calibrate(held_out, likelihoods, classes)
+    weight, bias = discriminant(x, classes, K)
+    head.weight.copy_((scale * weight).half())  # as an export has it
+    head.bias.copy_(scale * bias + offsets)
+    head.label_weight.copy_(label_weight)
+    head.prompt_sample.copy_(model.encoder_prompt().sum(0))
+
+
+def check_head(model: PromptT5, path: Any) -> None:
+    """Between two validations the prompt moves on, and the head doesn't."""
+    if isinstance(model, Classifier):
+        head = model.heads[1]
+        if not head.bias.any() or not torch.allclose(head.prompt_sample, model.encoder_prompt().sum(0), 1e-2, 0.1):
+            raise UserError(f"{path} has no head that is fitted to its prompt: use a run's best.pt, or train it on")
+
+
 # ---- From rows to examples
 
 
@@ -866,7 +1017,7 @@ def wording(task: Task, args: Args) -> Wording:
 def class_targets(task: Task, args: Args) -> list[str]:
     """What T5 is to write for each of the task's labels."""
     if args.targets == "digits":
-        return [str(task.labels.index(word) if args.classes == "ranked" else i) for i, word in enumerate(task.labels)]
+        return [str(task.labels.index(word) if args.classes != "written" else i) for i, word in enumerate(task.labels)]
     return names(wording(task, args).labels) or [word if task.is_exact else word.lower() for word in task.labels]
 
 
@@ -980,7 +1131,8 @@ def split_examples(name: str, task: Task, sources: dict[str, Any], args: Args, a
     for split, source in sources.items():
         groups[split] = grouped(read_examples(name, task, split, source, args))
         inputs[split] = [group[0].source for group in groups[split]]
-    has_few_rows = sum(map(len, groups.get("train", []))) < 200
+    least = max(200, 10 * len(task.classes)) if has_head(task, args) else 200
+    has_few_rows = sum(map(len, groups.get("train", []))) < least
     is_only_task = len(args.datasets or []) < 2
     if task.classes and has_few_rows and is_only_task and not args.hold_out_test:
         inputs.setdefault("val", [])  # with under 20 rows to choose by, chance would pick the best weights
@@ -1046,7 +1198,7 @@ def encode_labels(task: Task, tokenizer: Any, args: Args) -> list[list[int]]:
 
 
 def tokenise(sources: dict, tokenizer: Any, args: Args, about: dict) -> Iterator[tuple[str, list[int]]]:
-    """A task's training sources and targets in turn. `about` gets their classes, and the examples that are scored."""
+    """A task's training sources and targets in turn. `about` gets their classes, and the examples to evaluate."""
     name = args.name
     task = find_tasks(args, dict(table=args.table))[name]
     labels = encode_labels(task, tokenizer, args)
@@ -1080,7 +1232,7 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
     flags += " max_source_length max_target_length hold_out_test eval_examples"
     data = Data({}, {})
     abouts = []
-    for name in find_tasks(args, extra):
+    for name, task in find_tasks(args, extra).items():
         sources = find_sources(name, args)
         stored, about = readers.cached(tokenise, sources, tokenizer, args, flags, name=name, table=extra.get("table"))
         if options.trains(args):
@@ -1088,6 +1240,10 @@ def load_data(args: Args, tokenizer: Any, extra: dict[str, Any]) -> tuple[Data, 
                 raise UserError(f"no training example of {name} is left")
             data.training[name] = Training(stored["train"][::2], stored["train"][1::2], np.array(about["classes"]))
             extra["longest"] = extra.get("longest", {}) | {name: about["longest"]}
+            if "offsets" in extra:  # a class that is drawn twice as often would seem twice as likely
+                extra["offsets"][name] = (
+                    -np.log(data.training[name].copies(args.repeat_rare, len(task.classes)))
+                ).tolist()
         for split, examples in about["scored"].items():
             data.scored.setdefault(split, {})[name] = [Example(*fields) for fields in examples]
         abouts.append(about)
@@ -1119,15 +1275,23 @@ def load_t5(args: Args) -> Any:
     return lm
 
 
-def build_model(args: Args) -> PromptT5:
-    model = PromptT5(load_t5(args), args).eval()
+def wrap(lm: Any, args: Args, extra: dict[str, Any]) -> PromptT5:
+    """`extra` is the checkpoint's, and has a table's task."""
+    task = find_tasks(args, extra).get("table") if "table" in extra else None
+    model = Classifier(lm, args, len(task.classes)) if task and has_head(task, args) else PromptT5(lm, args)
+    model.extra = extra
+    return model.eval()
+
+
+def build_model(args: Args, extra: dict[str, Any] | None = None) -> PromptT5:
+    model = wrap(load_t5(args), args, {} if extra is None else extra)
     choose_fast_path(model)
     return model
 
 
 @torch.no_grad()
 def choose_fast_path(model: PromptT5) -> None:
-    """It is taken only if it gives this very model's result. In fp16 the stock layers guard against overflow."""
+    """It is taken only if it gives this very model's result. In fp16 the original layers guard against overflow."""
     source = torch.arange(10, 26).view(2, 8)
 
     def output(is_fast: bool) -> Tensor:
@@ -1149,10 +1313,10 @@ def as_stock(encoded: Encoded) -> dict[str, Any]:
     return dict(encoder_outputs=(encoded.states,), attention_mask=encoded.mask.long())
 
 
-def run_encoder(model: PromptT5, x: Tensor, mask: Tensor) -> Tensor:
+def run_encoder(model: PromptT5, x: Tensor, mask: Tensor) -> Sequence[Tensor]:
     encoder = model.lm.encoder
-    if not model.is_fast or model.args.compile:  # it is the stock layers that are compiled
-        return encoder(inputs_embeds=x, attention_mask=mask.long()).last_hidden_state
+    if not model.is_fast or model.args.compile:  # it is the original layers that are compiled
+        return encoder(inputs_embeds=x, attention_mask=mask.long(), output_hidden_states=True).hidden_states
     # All layers share one bias, which gives the positions. The padding is hidden in that, and not again in each layer.
     bias = position_bias(encoder, x).where(mask[:, None, None], -math.inf)  # (B, heads, L + S, L + S)
     return run_layers(encoder, x, bias)
@@ -1170,7 +1334,7 @@ def run_decoder(model: PromptT5, x: Tensor, encoded: Encoded, tree: LabelTree | 
     if tree:  # each node has the position of its depth, and sees only its own branch
         bias = bias[:, :, tree.depths[:, None], tree.depths]
         sees = tree.sees
-    hidden = run_layers(lm.decoder, x, bias.where(sees, -math.inf), encoded)
+    hidden = run_layers(lm.decoder, x, bias.where(sees, -math.inf), encoded)[-1]
     return hidden * lm.config.d_model**-0.5 if getattr(lm.config, "scale_decoder_outputs", False) else hidden
 
 
@@ -1179,12 +1343,16 @@ def position_bias(stack: Any, x: Tensor) -> Tensor:
     return bias.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else bias
 
 
-def run_layers(stack: Any, x: Tensor, bias: Tensor, encoded: Encoded | None = None) -> Tensor:
+def run_layers(stack: Any, x: Tensor, bias: Tensor, encoded: Encoded | None = None) -> list[Tensor]:
+    """The states before each layer, and then the final ones."""
+
     def normed(norm: Any, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon).to(norm.weight.dtype)
 
     x = stack.dropout(x)
+    states = []
     for block in stack.block:
+        states.append(x)
         first = block.layer[0]  # self-attention
         middle = block.layer[1]  # cross-attention, in the decoder
         last = block.layer[-1]  # the feed-forward block
@@ -1196,7 +1364,7 @@ def run_layers(stack: Any, x: Tensor, bias: Tensor, encoded: Encoded | None = No
             x = x + middle.dropout(read)
         h = normed(last.layer_norm, x)
         x = x + last.dropout(last.DenseReluDense(h))
-    return stack.dropout(normed(stack.final_layer_norm, x))
+    return [*states, stack.dropout(normed(stack.final_layer_norm, x))]
 
 
 def attend(attention: Any, y: Tensor, x: Tensor, mask: Tensor) -> Tensor:
@@ -1231,7 +1399,7 @@ def log_probs_of(wanted: Tensor, hidden: Tensor, lm: Any) -> Tensor:
 
 
 def likelihoods_one_by_one(model: PromptT5, tree: LabelTree, encoded: Encoded) -> Tensor:
-    """`label_likelihoods` on the stock path: a pass of the decoder for each label."""
+    """`label_likelihoods` on the original path: a pass of the decoder for each label."""
     columns = []
     for nodes, tokens, real in zip(tree.nodes, tree.tokens, tree.real, strict=True):
         hidden = model.decode(tree.inputs[nodes].expand(len(encoded.mask), -1), encoded)  # (B, T, d)
@@ -1341,7 +1509,7 @@ def longest_answer(model: PromptT5, name: str, task: Task, examples: list[Exampl
     if not task.classes:  # scoring doesn't wait for an answer that runs on to twice the length of any right one
         gold = max((len(example.target_ids) for example in examples), default=0)
         longest = 2 * max(longest, gold) if gold else limit
-    spare = 0 if model.use_prompts else 8  # stock T5 may spell a label otherwise
+    spare = 0 if model.use_prompts else 8  # plain T5 may spell a label otherwise
     return min(longest, limit) + spare
 
 
@@ -1352,10 +1520,12 @@ def answer(
     """To each example, in order, on every rank, and the summed loss of writing the targets."""
     args = model.args
     task = find_tasks(args, model.extra)[name]
-    ranks_labels = is_ranked(task, args) or (with_probabilities and task.classes)
-    tree = label_tree(encode_labels(task, tokenizer, args), model) if ranks_labels else None
+    chooses = is_ranked(task, args) or has_head(task, args)  # else T5 writes its answer
+    needs_tree = is_ranked(task, args) or (with_probabilities and task.classes and not chooses)
+    tree = label_tree(encode_labels(task, tokenizer, args), model) if needs_tree else None
     written = dict(zip(map(task.spelling, class_targets(task, args)), task.labels, strict=True))
     longest = longest_answer(model, name, task, examples)
+    offsets = torch.tensor(class_offsets(model, name, task))
 
     loss = 0.0
     done = []
@@ -1366,24 +1536,34 @@ def answer(
         sources = [examples[i].source_ids for i in rows]
         targets = [examples[i].target_ids for i in rows]
         batch = collate(sources, targets, model.lm)
-        likelihoods = torch.zeros(len(rows), 0)
+        log_p = torch.zeros(len(rows), len(offsets))  # (B, K)
         with common.autocast(args, model.lm.device):
             encoded = model.encode(batch.source, batch.mask)
-            if tree:
-                likelihoods = model.label_likelihoods(tree, encoded).double().cpu()  # (B, K)
-            if not is_ranked(task, args):
+            if isinstance(model, Classifier):
+                log_p = model.class_scores(batch._replace(tree=tree), encoded).log_softmax(-1).double().cpu()
+            elif tree:
+                log_p = model.label_likelihoods(tree, encoded).double().cpu()
+            if not chooses:
                 loss += float(model(batch, encoded)) if len(batch.targets) else 0
                 tokens = model.generate(batch.source, batch.mask, longest, encoded)
+        probabilities = (log_p + offsets).softmax(-1)
         for row, i in enumerate(rows):
-            if is_ranked(task, args):
-                label = task.classes[likelihoods[row].argmax()]
-                loss -= sum(float(likelihoods[row, task.classes.index(gold)]) for gold in examples[i].golds)
+            if chooses:
+                label = task.classes[probabilities[row].argmax()]
+                loss -= sum(float(log_p[row, task.classes.index(gold)]) for gold in examples[i].golds)
             else:
                 output = tokenizer.decode(tokens[row], skip_special_tokens=True)
                 label = interpret(task, output, examples[i], written)
-            probabilities = likelihoods[row].softmax(0).tolist()  # empty without a tree
-            done.append((i, Answer(label, dict(zip(task.classes, probabilities, strict=False)))))
+            by_label = dict(zip(task.classes, probabilities[row].tolist(), strict=True))
+            done.append((i, Answer(label, by_label if chooses or tree else {})))
     return [found for _, found in sorted(common.gather(done))], common.total(loss)
+
+
+def class_offsets(model: PromptT5, name: str, task: Task) -> list[float]:
+    """What undoes --repeat_rare in the labels' log-probabilities. A head is fitted to the table's own shares."""
+    is_inflated = model.use_prompts and task.classes and not isinstance(model, Classifier)
+    offsets = model.extra.get("offsets", {}).get(name) if is_inflated else None
+    return offsets or [0.0] * len(task.classes)
 
 
 def key(split: str, name: str, metric: str, args: Args) -> str:
@@ -1397,6 +1577,8 @@ def evaluate(
     """The metrics under their keys, and each task's answers."""
     tasks = find_tasks(model.args, model.extra)
     count = sum(len(example.target_ids) for examples in data.scored[split].values() for example in examples)
+    if isinstance(model, Classifier):  # its loss is of each row
+        count = len(data.scored[split]["table"])
     metrics = {f"{split}_loss": 0.0}
     answers = {}
     for name, examples in data.scored[split].items():
@@ -1407,14 +1589,20 @@ def evaluate(
     return metrics, answers
 
 
-def validate(model: PromptT5, tokenizer: Any, data: Data) -> tuple[dict[str, float], float]:
-    """The best checkpoint has the best mean of the tasks' first metrics. The loss settles a tie."""
+def validate(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> None:
+    """best.pt has the best mean of the tasks' first metrics, and the loss settles a tie."""
+    if isinstance(model, Classifier):
+        fit_head(model, tokenizer, data.training["table"])
     split = "val" if "val" in data.scored else "train"
     metrics, _ = evaluate(model, tokenizer, split, data)
+    run.log(**metrics)
     tasks = find_tasks(model.args, model.extra)
     chosen = {name: choosing_metric(task, data.scored[split][name]) for name, task in tasks.items()}
     firsts = [metrics[key(split, name, metric, model.args)] if metric else 0.0 for name, metric in chosen.items()]
-    return metrics, float(np.mean(firsts)) - 1e-6 * metrics[f"{split}_loss"]
+    merit = float(np.mean(firsts)) - 1e-6 * metrics[f"{split}_loss"]
+    if split == "train" and math.isfinite(merit):  # a very small table has no rows to choose by, so the last is kept
+        merit = run.step
+    run.save_if_best(merit)
 
 
 def choosing_metric(task: Task, examples: list[Example]) -> str | None:
@@ -1430,7 +1618,7 @@ def choosing_metric(task: Task, examples: list[Example]) -> str | None:
     return metric
 
 
-def without_prompts(model: PromptT5) -> PromptT5:
+def without_prompts(model: Any) -> Any:
     """The baseline. It shares the model's T5."""
     bare = copy.copy(model)
     bare.use_prompts = False
@@ -1472,7 +1660,8 @@ def report(results: dict[str, float], run: run_folder.Run) -> dict[str, float]:
     if first.get("step") == 0 and options.trains(run.args):
         scores = ", ".join(f"{name} {first[name]:.4g}" for name in results if name in first)
         say(f"the prompt before training, at step 0: {scores}")
-    return run.report(results, dict(_untrained="no prompt", _majority="commonest answer"))
+    baseline = "head, no prompt" if isinstance(run.model, Classifier) else "no prompt"
+    return run.report(results, dict(_untrained=baseline, _majority="commonest answer"))
 
 
 def only_task(model: PromptT5, name: str | None) -> tuple[str, Task]:
@@ -1552,12 +1741,43 @@ inputs = tokenizer({source}, truncation=True, max_length={length}, return_tensor
 WRITING = "print(tokenizer.decode(model.generate(**inputs, max_new_tokens={})[0], skip_special_tokens=True))"
 RANKING = """
 
-def surprise(label):
+def likelihood(label):
     tokens = tokenizer(label, return_tensors="pt").input_ids
-    return model(**inputs, labels=tokens).loss.item() * tokens.numel()
+    return offsets[label] - model(**inputs, labels=tokens).loss.item() * tokens.numel()
 
 
-print(min([{}], key=surprise))  # the likeliest label, as in the scores above
+offsets = {{{}}}  # they undo the repetition of rare classes in training
+print(max(offsets, key=likelihood))
+"""
+HEAD_USAGE = """
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+base = {base}  # if that was a local folder, give its path
+t5 = AutoModelForSeq2SeqLM.from_pretrained(base, dtype=torch.float32, use_kernels=False)
+tokenizer = AutoTokenizer.from_pretrained(base)
+prompt = load_file("prompt.safetensors")["prompt"]
+head = {{name.removeprefix("heads.1."): tensor.float() for name, tensor in load_file("trained.safetensors").items()}}
+labels = [{labels}]
+words = [{words}]  # that the decoder ranks too, if any
+
+
+@torch.no_grad()
+def probabilities(tokens):
+    encoded = t5.encoder(inputs_embeds=torch.cat([prompt, t5.shared(tokens)])[None], output_hidden_states=True)
+    layers = encoded.hidden_states
+    shares = tokens.log().sqrt() / tokens.log().sqrt().sum()
+    means = torch.cat([shares @ layers[i][:, len(prompt) :] for i in (0, len(layers) // 2, -1)])
+    scores = head["weight"] @ torch.nn.functional.normalize(means - head["centre"]).flatten() + head["bias"]
+    for i, word in enumerate(words):
+        target = tokenizer(word, return_tensors="pt").input_ids
+        scores[i] -= head["label_weight"] * t5(encoder_outputs=encoded, labels=target).loss * target.numel()
+    return scores.softmax(0)
+
+
+tokens = tokenizer({source}, truncation=True, max_length={length}, return_tensors="pt").input_ids[0]
+print(labels[probabilities(tokens).argmax()])
 """
 OUR_USAGE = """
 {imports}  # in this folder. peft has no decoder prompt
@@ -1583,29 +1803,29 @@ def load(
             raise UserError(f"{path} was trained on {args.model}, whose weights are not those of {model.args.model}")
         args.model = model.args.model
         device = model.lm.device
-        prompted = PromptT5(model.lm, args)
+        prompted = wrap(model.lm, args, saved["extra"])
         prompted.is_fast = model.is_fast
     else:
-        prompted = build_model(args)
+        prompted = build_model(args, saved["extra"])
     shared = model.tokenizer if shares_t5 else None
     prompted.tokenizer = shared or stock_models.load_tokenizer(args.model, args, split_special_tokens=True)
-    prompted.extra = saved["extra"]
     common.restore(prompted, prompted.tokenizer, saved)
+    check_head(prompted, path)
     return prompted.to(device).eval(), prompted.tokenizer
 
 
 @torch.no_grad()
-def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
-    """A stock peft adapter. It has what the encoder is really fed, so that a change to `encode` reaches it."""
-    peft = stock_models.import_offline("peft")
-    fed = []
-    stock = copy.copy(model)
-    stock.is_fast = False
+def prompt_as_fed(model: PromptT5) -> Tensor:
+    """(L, d): what the encoder really gets, so that a change to `encode` reaches the export."""
     source = torch.ones(1, 1, dtype=torch.long, device=model.lm.device)
-    with common.hooked(model.lm.encoder.block[0], before=lambda x, *_: fed.append(x)):
-        with common.autocast(model.args, source.device):
-            stock.eval().encode(source, source)
-    prompt = fed[0][0, :-1].float().clone()  # (L, d)
+    with common.autocast(model.args, source.device):
+        return model.eval().encode(source, source).layers[0][0, :-1].float().cpu().clone()
+
+
+def write_adapter(model: PromptT5, base: str, folder: Path) -> None:
+    """An ordinary prompt-tuning adapter of peft."""
+    peft = stock_models.import_offline("peft")
+    prompt = prompt_as_fed(model)
     safetensors.torch.save_file(dict(prompt_embeddings=prompt), folder / "adapter_model.safetensors")
     config = model.lm.config
     sizes = dict(token_dim=config.d_model, num_layers=config.num_layers, num_attention_heads=config.num_heads)
@@ -1631,6 +1851,11 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     def own_losses(model: PromptT5 = model) -> list[float]:
         """Of each target after each source, by the way that the run scores its own."""
         with precision():
+            if isinstance(model, Classifier):
+                batch = collate(list(probes[:, :4]), targets[:1] * len(probes), model.lm)
+                batch = batch._replace(tree=label_tree(labels, model) if labels else None)
+                scores = model.class_scores(batch, model.encode(sources, batch.mask))
+                return scores.log_softmax(-1).flatten().tolist()
             if labels:
                 likelihoods = model.label_likelihoods(label_tree(labels, model), model.encode(sources, sources >= 0))
                 return [-float(row[k]) / len(target) for k, target in enumerate(targets) for row in likelihoods]
@@ -1646,6 +1871,8 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
     def exported_losses(folder: Path) -> list[float]:
         if args.dec_prompt_tokens:
             return own_losses(load(folder, trust_remote_code=args.trust_remote_code, model=args.model)[0])
+        if isinstance(model, Classifier):
+            return run_head_usage(model, run, folder, sources.cpu())
         peft = stock_models.import_offline("peft")
         prompted = peft.PeftModel.from_pretrained(load_t5(args).to(device), folder).eval()
         losses = []
@@ -1657,6 +1884,23 @@ def export(model: PromptT5, run: run_folder.Run) -> dict[str, float]:
 
     run_folder.export(run, functools.partial(write_export, model, run), own_losses, exported_losses)
     return {}
+
+
+def head_usage(model: Classifier, base: str, source: str) -> str:
+    task = find_tasks(model.args, model.extra)["table"]
+    labels = ", ".join(map(run_folder.literal, task.classes))
+    words = dict.fromkeys(class_targets(task, model.args) if is_ranked(task, model.args) else [])
+    quoted = ", ".join(map(run_folder.literal, words))
+    return HEAD_USAGE.format(base=base, labels=labels, words=quoted, source=source, length=model.args.max_source_length)
+
+
+def run_head_usage(model: Classifier, run: run_folder.Run, folder: Path, sources: Tensor) -> list[float]:
+    """The log-probabilities that the model card's own code gives. Users' text is in it only as string literals."""
+    base = run_folder.literal(run.args.model)
+    code = head_usage(model, base, "'a'").replace('load_file("', f'load_file({str(folder)!r} + "/')
+    names: dict[str, Any] = dict(print=lambda _: None)
+    exec(code, names)
+    return torch.cat([names["probabilities"](tokens) for tokens in sources]).log().tolist()
 
 
 def write_export(model: PromptT5, run: run_folder.Run, folder: Path) -> None:
@@ -1671,19 +1915,28 @@ def write_export(model: PromptT5, run: run_folder.Run, folder: Path) -> None:
         labels = [run_folder.literal(label) for label in dict.fromkeys(class_targets(task, args))]
         inputs.append(f"- `{source}`, answered by " + (f"`{', '.join(labels)}`" if task.classes else "free text"))
 
-    # The card's code is for the last of the tasks.
+    # The model card's code is for the last of the tasks.
     quoted = run_folder.literal(base)
     if args.dec_prompt_tokens:
         usage = OUR_USAGE.format(
             base=quoted, row=run_folder.literal(blank), name=name, **run_folder.script_in_card(run)
         )
+    elif isinstance(model, Classifier):  # peft would load an adapter without its head, so this is none
+        usage = head_usage(model, quoted, source)
+        safetensors.torch.save_file(dict(prompt=prompt_as_fed(model)), folder / "prompt.safetensors")
     else:
         usage = USAGE.format(base=quoted, source=source, length=args.max_source_length)
-        usage += RANKING.format(", ".join(labels)) if is_ranked(task, args) else WRITING.format(args.max_target_length)
+        if is_ranked(task, args):
+            offsets = zip(labels, class_offsets(model, name, task), strict=True)
+            usage += RANKING.format(", ".join(f"{label}: {offset:z.4g}" for label, offset in offsets))
+        else:
+            usage += WRITING.format(args.max_target_length)
         write_adapter(model, base, folder)
-    library = None if args.dec_prompt_tokens else "peft"
+    library = "peft" if (folder / "adapter_config.json").exists() else None
     run_folder.write_card(run, folder, "A soft prompt for T5", "\n".join(inputs), usage, library_name=library)
-    run_folder.write_run_json(run, folder, run.checkpoint()["model"], {})
+    tensors = run.checkpoint()["model"]
+    halved = {name: tensor.half() for name, tensor in tensors.items() if re.fullmatch(r"heads\.\d\.weight", name)}
+    run_folder.write_run_json(run, folder, tensors | halved, {})
 
 
 # ---- Flags
@@ -1726,45 +1979,58 @@ def build_parser() -> options.Parser:
     flag("--enc_prompt_tokens", type=WHOLE, default=20, help="length of the encoder's prompt, L")
     flag("--bottle_neck", type=WHOLE, default=10, help="the prompt's rank, r; 0 is full rank")
     flag("--dec_prompt_tokens", type=WHOLE, default=0, help="length of a full-rank prompt for the decoder")
-    flag("--wording", choices=["t5", "plain"], default="t5", help="t5: as T5 was trained on the task")
-    flag("--classes", choices=["ranked", "written"], default="ranked", help="by likelihood, or as text")
+    flag("--wording", choices=["t5", "plain"], default="t5", help="t5 words a task as in T5's own training")
+    flag("--classes", choices=["head", "ranked", "written"], default="ranked",
+         help="choose a class by a linear head, by each label's likelihood, or by generating it")
     flag = parser.section("training")
     flag("--prompt_init", choices=["text", "uniform", "vocab"], default="text", help="uniform is the paper's")
-    flag("--prompt_text", help="to start from; left out, the task's name or a sentence of the labels")
-    flag("--datasets", type=lambda text: names(text.lower()), help=f"with commas, of: {', '.join(TASKS)}")
+    flag("--prompt_text", help="the prompt starts as this text (default: the task's name, or its labels)")
+    flag("--datasets", type=lambda text: names(text.lower()), help=f"benchmark tasks, with commas: {', '.join(TASKS)}")
     flag("--hold_out_test", **SWITCH, help="where test labels are secret, test on half of the validation split")
-    flag("--text_fields", type=names, help="your inputs, by name or number from 0; left out, all others")
-    flag("--label_field", help="your answers, by name or number from 0; left out, one such as label")
+    flag("--text_fields", type=names, help="input columns, by name or number from 0 (default: all others)")
+    flag("--label_field", help="label column, by name or number from 0 (default: the one named label)")
     flag("--label_names", type=names, help="words for your table's labels, in their sorted order")
     flag("--exact_labels", **SWITCH, help="keep apart labels that differ only in case, spaces or a final .0")
     flag("--targets", choices=["words", "digits"], default="words", help="how T5 is to write a class")
     flag("--add_task_prefix", **BOOL, default=True, help="start each source with its task's name")
     flag("--add_verbalizer", **SWITCH, help="start each source with a legend of the labels")
-    flag("--max_source_length", type=options.number(int, 2), default=256, help="the prompt doesn't count")
+    flag("--max_source_length", type=options.number(int, 2), default=256, help="longer sources are truncated")
     flag("--max_target_length", type=options.number(int, 2), default=128, help="longer targets are cut")
     flag("--sampling_method", choices=SAMPLING, default="uniform", help="tasks by n, ln n, capped n, or equally")
     flag("--size_limit", type=COUNT, default=2**18, help="the cap on a task's size under --sampling_method t5")
     flag("--repeat_rare", type=REAL, default=0.0, help="a class k times rarer is drawn k^this as often")
     flag("--writing_weight", type=REAL, default=0.3, help="of the usual loss, beside that among ranked labels")
     flag("--scale_lr", **SWITCH, help="multiply --lr by the square root of the number of ranks")
-    flag("--adam_beta2", type=SHARE, default=0.95, help="how slowly Adam forgets a gradient's size")
+    flag("--adam_beta2", type=SHARE, default=0.95, help="Adam's beta2")
     flag = parser.section("free")
-    flag("--epochs", type=POSITIVE, help="over the data, where --steps is -1; left out, 10")
+    flag("--epochs", type=POSITIVE, help="passes over the data, in place of --steps")
     flag("--batch_size", type=COUNT, default=16, help="examples per micro-batch on each rank")
     flag = parser.section("once")
-    flag("--cache_dir", dest="token_cache", metavar="DIR", help="where tokens are kept, if not under --out")
+    flag("--cache_dir", dest="token_cache", metavar="DIR", help="folder for tokenised data (default: OUT/cache)")
     flag("--mode", dest="eval_only", type=is_eval_mode, default=False, help="train, or eval for --eval_only")
     flag("--probabilities", **SWITCH, help="--generate writes JSON Lines, with each label's probability")
     # fmt: on
+    parser.set_help(
+        "text_fields label_field classes probabilities datasets epochs batch_size enc_prompt_tokens bottle_neck paper",
+        {"for a table": TABLE | dict(classes="head"), "in the demo": DEMO},
+        model="pretrained T5: a Hub id or a folder (default: google-t5/t5-small)",
+        steps=f"optimizer steps (default: ten epochs; with a head, at most {HEAD_STEPS})",
+        eval_every=f"steps between validations (default: --steps / 25, at least 25; with a head, {HEAD_STEPS})",
+    )
     return parser
 
 
 def preset(args: Args) -> dict[str, Any]:
-    return {} if args.datasets else TABLE if args.data else DEMO
+    if args.datasets:
+        return {}
+    if not args.data:
+        return DEMO
+    can_have_head = options.trains(args) and not args.dec_prompt_tokens
+    return TABLE | dict(classes="head") if can_have_head else TABLE
 
 
 def first_ranks(args: Args) -> int:
-    """A run keeps the rate that it began with, on any number of ranks."""
+    """A run keeps the learning rate that it began with, on any number of ranks."""
     source, is_own = options.find_checkpoint(args)
     notes = common.read_checkpoint(source)["notes"] if source and is_own else {}
     return notes.get("ranks", common.world())
@@ -1784,6 +2050,8 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError(f"--datasets has no task {unknown[0]}; choose from {', '.join(TASKS)}")
     if args.datasets and (args.text_fields or args.label_field or args.label_names or args.exact_labels):
         raise UserError("--text_fields and the flags about labels describe your own table: leave out --datasets")
+    if args.classes == "head" and (args.dec_prompt_tokens or (args.datasets and "classes" in typed)):
+        raise UserError("--classes head takes neither --datasets nor --dec_prompt_tokens: pass --classes ranked")
     if "prompt_text" in typed and (args.prompt_init != "text" or args.init_from):
         raise UserError("--prompt_text takes neither --init_from nor another --prompt_init")
     if args.val_data and len(args.datasets or []) > 1:

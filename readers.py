@@ -59,9 +59,9 @@ def find_splits(args: Args, data: str = "", suffix: str = "") -> Sources:
     """The splits that this command needs, from --data (or `data`) and --val_data. `suffix` picks a folder's files."""
     data = data or args.data
     if args.eval_only and common.is_gone(data) and not args.val_data:
-        raise UserError(f"{data}: no such file or folder; name the data to score with --data or --val_data")
+        raise UserError(f"{data}: no such file or folder; name the data to evaluate with --data or --val_data")
     if args.eval_only and args.val_data and (common.is_gone(data) or data == args.val_data):
-        given = list_splits(args.val_data, suffix)  # it is scored as it is, and whole
+        given = list_splits(args.val_data, suffix)  # it is evaluated as it is, and whole
         splits = {split: source for split, source in given.items() if split != "train"} or dict(val=given["train"])
     else:
         splits = list_splits(data, suffix)
@@ -157,7 +157,7 @@ def data_files(data: str, suffix: str) -> list[Path]:
     files = [file for file in files if re.search(ending, file.name, re.I)] or files
     for file in files:
         if not file.exists():
-            raise UserError(f"{file} is a link to {file.readlink()}, which isn't there: mend it or remove it")
+            raise UserError(f"{file} is a link to {file.readlink()}, which isn't there: fix it or remove it")
 
     def with_padded_numbers(file: Path) -> str:
         return re.sub(r"\d+", lambda number: number[0].zfill(20), str(file))
@@ -245,9 +245,9 @@ def divide(
     scored = {key for split in ("val", "test") for key in inputs.get(split, [])}
     sizes = Counter(key for key in keys if key not in scored)
     if sizes.total() < len(keys):
-        say(f"train: dropped {len(keys) - sizes.total():,} of {len(keys):,} examples, whose inputs are also scored")
+        say(f"train: dropped {len(keys) - sizes.total():,} of {len(keys):,} examples, whose inputs are also evaluated")
     if keys and not sizes:
-        raise UserError("all of the training data is also in the data that is scored: give those other examples")
+        raise UserError("all of the training data is also in the validation or test data: give those other examples")
     held: set[Hashable] = set()
     if keys and "val" not in inputs:
         class_of = {key: name for key, name in zip(keys, classes or [""] * len(keys), strict=True) if key in sizes}
@@ -306,7 +306,7 @@ def hold_out(keys: list[Any], seed: int, fraction: float, most: int, sizes: Coun
 
 
 def without_scored(passages: Callable[[Any], Iterable[Any]], sources: Sources) -> Iterator[Any]:
-    """A corpus's training passages, as text or as tokens, less those that are scored too."""
+    """A corpus's training passages, as text or as tokens, less those that are evaluated too."""
 
     def key(passage: str | list[int]) -> int | None:
         """Short ones, such as headings, repeat by chance."""
@@ -323,7 +323,7 @@ def without_scored(passages: Callable[[Any], Iterable[Any]], sources: Sources) -
         else:
             yield passage
     if dropped:
-        say(f"train: dropped {dropped:,} passages that are also scored")
+        say(f"train: dropped {dropped:,} passages that are also evaluated")
 
 
 def first_of(split: str, rows: Any, most: int | None) -> Any:
@@ -388,7 +388,7 @@ def read_blocks(path: Path) -> Iterator[str]:
                 raise UserError(f"{path} is not text: unpack it, or save it as UTF-8 text, CSV or JSON")
             if not piece.isascii() and BAD_BYTE.search(piece):
                 problem = "damaged utf-8, or an encoding other than UTF-8, UTF-16 and Windows-1252"
-                raise UserError(f"{path}:{number}: {problem}; mend the line, or save it as UTF-8")
+                raise UserError(f"{path}:{number}: {problem}; fix the line, or save it as UTF-8")
             if piece.endswith(end):
                 number += 1
                 piece = piece.removesuffix("\n").removesuffix("\r") + "\n"
@@ -900,7 +900,7 @@ def fingerprints(sources: Sources) -> dict[str, str]:
     for split, source in sources.items():
         files[split] = common.sampled(source) if isinstance(source, Files) else digest(stamp(source))
     if "train" in files and files["train"] in (files.get("val"), files.get("test")):
-        raise UserError("all of the training data is also in the data that is scored: give those other examples")
+        raise UserError("all of the training data is also in the validation or test data: give those other examples")
     return files
 
 

@@ -632,7 +632,9 @@ def ready_tokens(row: Row, tokenizer: Any) -> list[int]:
         with common.blame(f"{row.where}: {name} and input_ids differ in length"):
             masked = real & (np.array(row[name]) == MASKS[name])
         if name != "attention_mask" and (tokens[masked] != tokenizer.pad_token_id).any():
-            raise UserError(f"{row.where}: {name} masks real tokens, and all are scored here: remove that column")
+            raise UserError(
+                f"{row.where}: {name} masks real tokens, and all count in the loss here: remove that column"
+            )
         real &= ~masked
     return tokens[real].tolist()
 
@@ -1160,6 +1162,9 @@ def build_parser() -> options.Parser:
     parser = options.Parser(__file__, __doc__, SPELLINGS, PLUMBING)
     parser.send_to_example("rmt_qa", OF_EXAMPLE)
     add_flags(parser, memories=["paper", "gated"])
+    main_flags = "batch_size memory num_mem_tokens input_size max_n_segments curriculum k2 use_lora eval_lengths paper"
+    model = "pretrained causal LM: a Hub id or a folder (default: openai-community/gpt2, and a tiny one in the demo)"
+    parser.set_help(main_flags, {"in the demo": DEMO}, model=model)
     return parser
 
 
@@ -1190,9 +1195,10 @@ def add_flags(parser: options.Parser, memories: list[str], config_type: Callable
     flag("--vary_n_segments", **SWITCH, help="each step draws its segment count, from 1 to its stage's")
     flag("--sum_loss", **SWITCH, help="take the loss on every segment of a text, not only on the last")
     flag("--sliding_window", **SWITCH, help="a baseline with no memory: each token sees the last --input_size tokens")
-    flag("--k2", type=options.number(int, -1), default=-1, help="segments that a gradient passes through; -1 is all")
+    flag("--k2", type=options.number(int, -1), default=-1, help="segments that get a gradient (default: all)")
     flag("--memory_noise", type=REAL, default=0.0, help="noise on the memory in training, which teaches it to last")
-    flag("--optimizer", "--optim", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw", help=" ")
+    flag("--optimizer", "--optim", type=str.lower, choices=["adamw", "adafactor", "muon"], default="adamw",
+         help="muon takes the layers' matrices, and leaves the rest to AdamW")
     flag("--memory_lr_scale", type=REAL, help="multiplies --lr outside the backbone (default: 100 if gated, else 1)")
     flag("--clip_grad_value", type=REAL, default=0.0, help="clip each element in place of the norm; 0 is off")
     flag("--lora_dropout", type=SHARE, default=0.1, help="dropout on LoRA's input")

@@ -1,4 +1,4 @@
-"""What a command writes: a run's folder, with its log, saves and progress, and an export's folder and card."""
+"""What a command writes: a run's folder, with its log, saves and progress, and an export's folder and model card."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from options import Parser, trains
 
 # ---- The run: its folder, its log and how far it has come
 
-MAX_SKIPS = 25  # non-finite updates in a row; a fresh fp16 scaler may need 16 to find its scale
+MAX_SKIPS = 25  # non-finite steps in a row; a fresh fp16 scaler may need 16 to find its scale
 LOG = "metrics.jsonl"
 SNAPSHOTS = "step_" + "[0-9]" * 8 + ".pt"
 EARLIER_BESTS = "best_" + "[0-9]" * 8 + ".pt"  # what best.pt was, each time that the run had ended
@@ -186,7 +186,7 @@ class Run:
     also: dict[str, Tensor]  # the loop's own state, under the keywords that it gave
     board: Any = None  # TensorBoard's writer
     has_started = False
-    is_finished = False  # there was no update left to make
+    is_finished = False  # there was no step left to make
 
     # How far the loop has come
     step = 0
@@ -245,8 +245,8 @@ class Run:
     @property
     def how_to_start_anew(self) -> str:
         if self.typed.get("restart") and self.resuming:  # so it was taken for a requeued job's
-            return "train anew with another --out"
-        return "train anew: give all of the run's flags, with --restart or another --out"
+            return "train from the start with another --out"
+        return "train from the start: give all of the run's flags, with --restart or another --out"
 
     def check_flags(self) -> None:
         self.parser.warn_of_unknown_flags(self.saved, self.loaded_from)
@@ -296,7 +296,7 @@ class Run:
     def input_changed(self, flag: str) -> common.InputChanged:
         problem = f"--{flag} has other weights than it had when the run in {self.out} began"
         return common.InputChanged(
-            f"{problem}: add --restart to train anew, or leave --{flag} out to continue that run"
+            f"{problem}: add --restart to train from the start, or leave --{flag} out to continue that run"
         )
 
     def check_places(self) -> None:
@@ -420,8 +420,8 @@ class Run:
             may_leak = is_other_data if self.resuming else self.has_met(about)
             if may_leak:
                 problem = f"the data, or how it is read, is not quite that of {self.loaded_from}"
-                advice = "name the data to score with --val_data"
-                raise UserError(f"{problem}, so its hold-out may have been trained on: {advice}")
+                advice = "name the data to evaluate with --val_data"
+                raise UserError(f"{problem}, so the rows held out for validation may have been trained on: {advice}")
 
         if trains(self.args):
             self.notes["hold_out"] = about.get("hold_out")
@@ -531,7 +531,7 @@ class Run:
         say(f"resuming after step {self.step}, from {self.loaded_from}")
         if args.steps != saved["args"]["steps"] and not self.is_at_end:
             rate = common.learning_rate(args, self.step + self.ahead + 1)
-            say(f"the schedule now ends at step {args.steps:,}, so the rate goes on from {rate:.3g}")
+            say(f"the schedule now ends at step {args.steps:,}, so the learning rate continues from {rate:.3g}")
         if saved["data"] == self.data:
             self.best = saved["best"]
             self.stale = saved["stale"]
@@ -539,7 +539,7 @@ class Run:
             warn(f"the examples are not those that version {saved['version']} had, so the best weights are chosen anew")
 
     def has_same_optimizer(self) -> bool:
-        """Loading its state would overwrite changed settings without a word. The rate is set anew at each update."""
+        """Loading its state would overwrite changed settings without a word. The rate is set anew at each step."""
         if self.saved.get("optimizer_class") not in (None, type(self.optimizer).__name__):
             return False
         before = self.saved["optimizer"]["param_groups"]
@@ -683,7 +683,7 @@ class Run:
 
     def diverged(self) -> UserError:
         problem = f"the gradient or the validation loss is non-finite at step {self.step}"
-        advice = "go on with --dtype fp32, or train with a lower --lr in another --out"
+        advice = "resume with --dtype fp32, or train with a lower --lr in another --out"
         return UserError(f"{problem}, and the last checkpoint is kept: {advice}")
 
     def is_best(self, score: float) -> bool:
@@ -803,7 +803,7 @@ class Run:
             self.sizes["train"] = self.sizes.pop("val", "")
         data = {name: vars(self.args).get(name) for name in ("data", "val_data", "datasets")}
         changed = [name for name in self.typed if self.parser.kinds[name] != "once"]
-        as_trained = trains(self.args) or (self.resuming and not changed)  # then these scores may go on a card
+        as_trained = trains(self.args) or (self.resuming and not changed)  # then these scores may go on a model card
         about = dict(command=self.command, end_of_training=trains(self.args), as_trained=as_trained, source=self.code)
         rows = dict(sizes=self.sizes, rows=self.rows)
         self.append("evaluations.jsonl", about | self.weights | data | rows | dict(results=results))
@@ -853,7 +853,7 @@ def export(
     run: Run,
     write: Callable[[Path], None],  # fills a folder, and may use up the run's model in doing so
     own_losses: Callable[[], list[float]],  # of the run's model, on the script's `probes`
-    exported_losses: Callable[[Path], list[float]],  # the same, of a folder that is opened as its card says
+    exported_losses: Callable[[Path], list[float]],  # the same, of a folder that is opened as its model card says
     dtype: str = "fp32",  # to which `write` rounds
 ) -> None:
     """Writes --export or, without that flag, the run's own export/. It gets its name only if it is the same model."""
@@ -952,7 +952,7 @@ def compare(run: Run, wanted: np.ndarray, own_losses: Callable, exported_losses:
         weight.data = weight.data.new_empty(0)  # which makes room for the export
 
     try:
-        with blame("doesn't open as its card says"):
+        with blame("doesn't open as its model card says"):
             found = np.array(exported_losses())
     except UserError as error:
         return str(error)
@@ -969,7 +969,7 @@ def probes(lm: Any, length: int = 8, count: int = 8) -> np.ndarray:
 
 
 def literal(text: Any) -> str:
-    """Users' text as Python would write it, which can end neither a line nor a piece of code in a card."""
+    """Users' text as Python would write it, which can end neither a line nor a piece of code in a model card."""
     return repr(text).replace("`", r"\x60").replace("|", r"\x7c")
 
 
@@ -1024,7 +1024,7 @@ def write_card(
         table.append(f"\nHere {describe_sizes(sizes)}.")
     if table and args.export and args.dtype != "fp32":
         table.append(f"\nThese are from before the weights were rounded to {args.dtype}.")
-    base = public_name(args.model or "none, a random start")
+    base = public_name(args.model or "none, trained from scratch")
     data = public_name(args.data or "") or ", ".join(vars(args).get("datasets") or ["the script's demo"])
     is_on_hub = args.model and not os.path.isabs(args.model)
     card = ModelCardData(base_model=args.model if is_on_hub else None, tags=["nano-methods"], **hub)

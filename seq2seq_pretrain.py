@@ -180,10 +180,10 @@ def corrupt(tokens: np.ndarray, sentinels: np.ndarray, rng: np.random.Generator,
 
 
 class Average:
-    """A running mean of the weights, which smooths out the noise of single updates.
+    """A running mean of the weights, which smooths out the noise of single steps.
 
     Validation, best.pt and the export use it.
-    Its horizon is a `fraction` of the updates so far. With 0 it does nothing.
+    Its horizon is a `fraction` of the steps so far. With 0 it does nothing.
     """
 
     def __init__(self, weights: list[nn.Parameter], fraction: float) -> None:
@@ -193,7 +193,7 @@ class Average:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        horizon = max(self.fraction * step, 1)  # in updates
+        horizon = max(self.fraction * step, 1)  # in steps
         for mean, weight in zip(self.means, self.weights, strict=True):
             mean.lerp_(weight, 1 / horizon)
 
@@ -268,7 +268,7 @@ def train(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs], run: run_folde
 
 
 def fetch(model: Seq2Seq, data: Pairs, step: int) -> list[Batch]:
-    """This rank's micro-batches for an update."""
+    """This rank's micro-batches for a step."""
     count = common.global_batch(model.args)
     return [make_batch(model, data, position) for position in common.share(range((step - 1) * count, step * count))]
 
@@ -646,7 +646,7 @@ def tokenise_text(sources: dict, splits: list[str], tokenizer: Any, args: Args) 
 
 
 def tokenise_pairs(sources: dict, splits: list[str], tokenizer: Any, args: Args, about: dict) -> Iterator[tuple]:
-    """The training sources and targets in turn. `about` gets the texts of the splits that are scored."""
+    """The training sources and targets in turn. `about` gets the texts of the splits that are evaluated."""
     texts = {split: list(read_examples(sources, split, args)) for split in splits if split != "train"}
     inputs = {split: [common.digest(example[0]) for example in read_examples(sources, split, args)] for split in splits}
     places = readers.divide(inputs, about, args.split_seed)
@@ -819,7 +819,7 @@ def build_model(args: Args, config: Any, tokenizer: Any, extra: dict[str, Any]) 
     stock_models.check_vocabulary(tokenizer, lm)
     (target,) = encode_targets(tokenizer, ["a"])
     if args.languages != [] and hasattr(lm, "prepare_decoder_input_ids_from_labels"):
-        # As the stock model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS.
+        # As the original model shifts its labels: mBART-25 starts from the language's code, and T5Gemma from BOS.
         shifted = lm.prepare_decoder_input_ids_from_labels(labels=torch.tensor([target]))
         lm.config.decoder_start_token_id = int(shifted[0, 0])
 
@@ -1037,14 +1037,14 @@ print(tokenizer.decode(output[0], skip_special_tokens=True))
 
 
 def restore_average(model: Seq2Seq, saved: dict[str, Any]) -> None:
-    """A snapshot has the raw weights, to train on from, and beside them the average, which is what was scored."""
+    """A snapshot has the raw weights, to train on from, and beside them the average, which is what was evaluated."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     for i, weight in enumerate(weights):
         weight.data.copy_(saved.get("also", {}).get(f"mean {i}", weight.data))
 
 
 def load(path: str | Path, device: Any = "cpu", trust_remote_code: bool = False, model: Any = None) -> tuple[Any, Any]:
-    """The stock model and tokenizer of a run folder (its best weights), a checkpoint or an export.
+    """The transformers model and tokenizer of a run folder (its best weights), a checkpoint or an export.
 
     `model` is where the base model is now, if it has moved.
     """
@@ -1079,7 +1079,7 @@ def export(model: Seq2Seq, tokenizer: Any, run: run_folder.Run) -> dict[str, flo
 
 
 def write_export(lm: Any, tokenizer: Any, run: run_folder.Run, dtype: str, folder: Path) -> None:
-    """A stock model, with its tokenizer and its decoding settings."""
+    """A standard model, with its tokenizer and its decoding settings."""
     args = run.args
     if not getattr(lm.config, "scale_decoder_outputs", True):  # transformers 4 ties no such T5's head
         lm.lm_head.weight = nn.Parameter(lm.lm_head.weight.clone())
@@ -1102,7 +1102,7 @@ def write_export(lm: Any, tokenizer: Any, run: run_folder.Run, dtype: str, folde
 
 # ---- Flags
 
-# The defaults of the built-in sizes, which start from nothing.
+# The defaults of the built-in sizes, which train from scratch.
 SCRATCH = dict(optim="muon", average=0.1, schedule="warmup_stable_decay", warmup=0.05, weight_decay=0.1)
 SCRATCH |= dict(vocab_size=4000, max_tokens=2048, steps=3500, length_penalty=1.3)
 DEMO = dict(size="tiny", vocab_size=600, steps=400, dropout=0.0, log_every=50, eval_every=200)
@@ -1126,42 +1126,48 @@ def build_parser() -> options.Parser:
     # fmt: off
     flag = parser.section("model")
     flag("--model_cfg", "--config", dest="config", type=options.place, help="a model config, to train from scratch")
-    flag("--size", choices=SIZES, default="small", help="of the built-in Transformer, which has the table SCRATCH")
-    flag("--tokenizer", type=options.place, help="left out, the model's, or a new BPE")
+    flag("--size", choices=SIZES, default="small", help="of the built-in Transformer")
+    flag("--tokenizer", type=options.place, help="Hub id or folder (default: the model's, or a new BPE)")
     flag("--vocab_size", type=options.number(int, 358), default=6000, help="of a new BPE, with its 100 sentinels")
     flag = parser.section("training")
     flag("--suffixes", nargs="+", metavar="NAME", help="the source's and the target's file endings or columns")
     flag("--source_list", choices=["turns", "parts"], help="what a source that is a list holds")
     flag("--target_list", choices=["references", "parts"], help="what a target that is a list holds")
-    flag("--languages", nargs="*", help="a multilingual model's two codes; left out, --suffixes")
-    flag("--source_prefix", default="", help="starts each source, as T5 expects")
-    flag("--max_length", type=options.number(int, 8), default=512, help="each side is shorter")
-    flag("--truncate_sources", **SWITCH, help="cut a longer training source, in place of dropping its pair")
-    flag("--truncate_from", choices=["end", "start"], help="of a source; left out, a dialogue's start")
-    flag("--length_ratio", type=options.number(float, 1, math.inf), help="drop pairs more lopsided than this")
+    flag("--languages", nargs="*", help="a multilingual model's two codes (default: --suffixes)")
+    flag("--source_prefix", default="", help="text to put before each source, as T5 expects")
+    flag("--max_length", type=options.number(int, 8), default=512, help="longer training pairs are dropped")
+    flag("--truncate_sources", **SWITCH, help="truncate a longer training source, and keep its pair")
+    flag("--truncate_from", choices=["end", "start"], help="of a source (default: end, start if a dialogue)")
+    flag("--length_ratio", type=options.number(float, 1, math.inf), help="drop pairs with a higher length ratio")
     flag("--noise_density", type=options.number(float, 1e-6, 0.5), default=0.15, help="share of plain text to hide")
     flag("--mean_span", type=options.number(float, 1), default=3.0, help="tokens in a hidden span")
-    flag("--label_smoothing", type=SHARE, default=0.1, help="in training only")
+    flag("--label_smoothing", type=SHARE, default=0.1, help="label smoothing of the training loss")
     flag("--temperature", type=POSITIVE, default=1.0, help="multiplies the logits in the loss; it is not for sampling")
-    flag("--max_tokens", type=COUNT, default=1024, help="per micro-batch: both sides, padded")
+    flag("--max_tokens", type=COUNT, default=1024, help="source and target tokens per micro-batch, with padding")
     flag("--optimizer", "--optim", dest="optim", type=str.lower, choices=["adam", "muon"], default="adam",
          help="a built-in size has muon")
-    flag("--adam_beta2", type=SHARE, default=0.98, help="how slowly Adam forgets a gradient's size")
-    flag("--average", type=SHARE, default=0.0, help="keep weights averaged over about this share of the updates")
-    flag("--best_by", choices=["loss", "bleu"], default="loss", help="what picks best.pt")
+    flag("--adam_beta2", type=SHARE, default=0.98, help="Adam's beta2")
+    flag("--average", type=SHARE, default=0.0, help="average the weights over this fraction of the steps")
+    flag("--best_by", choices=["loss", "bleu"], default="loss", help="the validation score that picks best.pt")
     flag("--bleu_examples", type=WHOLE, default=200, help="validation lines for greedy BLEU while training")
     flag = parser.section("free")
-    flag("--recompute", **BOOL, help="rerun layers in the backward pass; left out, if memory is short")
-    flag("--num_beams", "--beams", type=COUNT, default=4, help="1 is greedy")
+    flag("--recompute", **BOOL, help="activation checkpointing (default: on if memory is short)")
+    flag("--num_beams", "--beams", type=COUNT, default=4, help="beams in decoding; 1 is greedy")
     flag("--length_penalty", type=float, default=1.0, help="a beam's score is divided by its length to this power")
-    flag("--max_new_tokens", type=COUNT, help="left out, 1.5 x the source + 50, or what training's targets need")
+    flag("--max_new_tokens", type=COUNT, help="most output tokens (default: 1.5 x the source + 50, or more)")
     flag("--do_sample", **SWITCH, help="sample in place of beam search")
     flag("--sample_temperature", type=POSITIVE, default=1.0, help="divides sampled logits")
-    flag("--top_p", type=SHARE, default=1.0, help="sample among the likeliest tokens with this much probability")
+    flag("--top_p", type=SHARE, default=1.0, help="nucleus sampling; 1 is off")
     flag = parser.section("once")
-    flag("--cache_dir", dest="token_cache", metavar="DIR", help="where tokens are kept, if not under --out")
+    flag("--cache_dir", dest="token_cache", metavar="DIR", help="folder for tokenised data (default: OUT/cache)")
     flag("--fp32", **SWITCH, help="the same as --dtype fp32")
     # fmt: on
+    parser.set_help(
+        "suffixes size max_tokens grad_accum max_length source_prefix truncate_sources label_smoothing num_beams paper",
+        {"from scratch": SCRATCH, "in the demo": DEMO},
+        model="pretrained encoder-decoder: a Hub id or a folder (default: a model of --size, trained from scratch)",
+        lr="peak learning rate (default: 1e-4 with --model, 7e-4 with --model_cfg, and 1.1 / width from scratch)",
+    )
     return parser
 
 
@@ -1183,7 +1189,7 @@ def default_rate(args: Args) -> float:
 def parse_args(argv: Sequence[Any] | None = None) -> Args:
     args, typed, given = build_parser().resolve(argv, preset, PAPER)
     if args.steps < 0:
-        raise UserError("--steps -1 means --epochs, which this script lacks: give the number of updates")
+        raise UserError("--steps -1 means --epochs, which this script lacks: give the number of steps")
     if args.suffixes and len(args.suffixes) != 2:
         advice = 'for several references, give JSON Lines such as {"source": "...", "references": ["...", "..."]}'
         raise UserError(f"--suffixes takes two names, the source's and the target's: {advice}")

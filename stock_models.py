@@ -1,4 +1,4 @@
-"""Stock models in and out: loading them, faster stand-ins for stock parts (Muon too), and what servers need."""
+"""Unmodified transformers models: loading them, faster stand-ins for parts (Muon too), and what servers need."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def keep_head_precise(lm: Any) -> None:
 
 
 def head_alone(lm: Any, hidden: Tensor) -> Tensor:
-    """The logits of (N, d) final states, with whatever the stock model does to them, such as Gemma 2's cap."""
+    """The logits of (N, d) final states, with whatever the original model does to them, such as Gemma 2's cap."""
     from transformers.modeling_outputs import BaseModelOutputWithPast
 
     headless = copy.copy(lm)
@@ -232,7 +232,7 @@ def should_recompute(lm: Any, tokens: int, args: Args) -> bool:
         trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
         is_short = activations + 12 * trained > 0.7 * free  # 12 bytes for a gradient and Adam's two means
     if is_short:
-        say("memory is short, so layers are rerun in the backward pass; --recompute False is faster")
+        say("memory is short, so activation checkpointing is on; --recompute False is faster")
     return is_short
 
 
@@ -274,7 +274,7 @@ class Muon(torch.optim.Optimizer):
         nesterov = torch._foreach_lerp(grads, means, group["momentum"])
         updates = orthogonalise(torch.stack(nesterov), group)
         updates = updates.to(weights[0], memory_format=torch.contiguous_format)
-        rate = group["lr"] * 0.2 * max(weights[0].shape) ** 0.5  # as large an update as AdamW's
+        rate = group["lr"] * 0.2 * max(weights[0].shape) ** 0.5  # as large a step as AdamW's
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(weights, updates.unbind(), alpha=-rate)
 

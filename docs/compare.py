@@ -85,7 +85,7 @@ def scores(group: list[Run], name: str) -> list[float]:
 def summary(values: list[float]) -> str:
     if len(values) < 2:
         return f"{values[0]:.4g}" if values else ""
-    return f"{np.mean(values):.4g} ± {np.std(values, ddof=1):.2g}"
+    return f"{np.mean(values):.4g} ± {np.std(values, ddof=1):.3g}"
 
 
 def verdict(first: list[Run], other: list[Run], name: str) -> str:
@@ -115,8 +115,8 @@ def print_differences(title: str, first: Run, other: Run) -> None:
         )
         print(f"  other examples: those of {now or 'the demo'}, in place of those of {before or 'the demo'}")
     for name in sorted(first.code | other.code):
-        lines = (run.code.get(name, "").splitlines() for run in (first, other))
-        changes = [line for line in difflib.unified_diff(*lines, n=0) if line[0] in "+-"][2:]
+        old, new = (run.code.get(name, "").splitlines() for run in (first, other))
+        changes = [line for line in difflib.unified_diff(old, new, n=0) if line[0] in "+-"][2:]
         if changes:
             more = [f"... and {len(changes) - 30:,} more lines"] if len(changes) > 30 else []
             print("\n    ".join([f"  code of {'the script' if name == 'script' else name}:", *changes[:30], *more]))

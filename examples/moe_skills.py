@@ -294,7 +294,7 @@ def inputs_of(module: Any, function: Callable, *args: Any, **kwargs: Any) -> tup
 
 
 def logistic_regression(x: Tensor, classes: Tensor, weights: Tensor, E: int) -> Tensor:
-    """The (E, d) matrix that best tells the classes of (N, d) tokens. It has no bias, as stock routers have none."""
+    """The (E, d) matrix that best tells the classes of (N, d) tokens. Like a router, it has no bias."""
     weights = weights / weights.sum()
     moments = x.T @ (weights[:, None] * x)  # (d, d)
     # A few directions of x are huge. The search takes a few steps only if all are of one size.
@@ -329,7 +329,7 @@ def read_skills(paths: list[str]) -> list[common.Saved]:
     skills = [common.read_checkpoint(path) for path in paths]
     for path, skill in zip(paths, skills, strict=True):
         flags = skill["args"]
-        if "stock_prefix" in skill:  # --export has made a stock model of it
+        if "stock_prefix" in skill:  # --export has made a standard model of it
             config = json.loads(Path(path, "config.json").read_text(encoding="utf-8"))
             flags |= dict(expert="swiglu", num_experts=config.get("num_local_experts"), model=None)
             flags |= skill.get("trained_with", {})
@@ -439,7 +439,7 @@ def has_base_of_export(model: MoE, folder: str) -> bool:
 # ---- A join's conversations
 
 SAMPLE = 128  # requests that are kept of each split of --data
-SCORED = 12  # requests of each kind that are scored, on first turns and on later ones
+SCORED = 12  # requests of each kind that are evaluated, on first turns and on later ones
 ROUNDS = 8  # in an epoch of a join. A round has each skill's requests once
 Request = list  # a Chat, as JSON and checkpoints hold it: its messages up to its first answer, and its tools
 
@@ -503,7 +503,7 @@ def gather_requests(args: Args, kept: dict[str, Any] | None, are_typed: bool = T
             raise common.InputChanged("--requests are not those that this join has: leave them out, or add --restart")
         return kept or found
     if not options.trains(args):
-        warn("this join has kept no requests, so its skills are not scored: name a file for each with --requests")
+        warn("this join has kept no requests, so its skills are not evaluated: name a file for each with --requests")
         return dict(skills=[])
     skills = []
     for path in args.experts_from:
@@ -532,7 +532,7 @@ def read_typical_requests(path: str, args: Args) -> dict[str, list[Request]]:
     requests = list(distinct.values())
     drawn = [requests[i] for i in common.permutation(len(requests), args.split_seed, 0)[:SAMPLE]]
     held = len(drawn) // 4
-    say(f"{path}: of {len(requests):,} requests, {len(drawn) - held} are trained on and {held} are scored")
+    say(f"{path}: of {len(requests):,} requests, {len(drawn) - held} are trained on and {held} are evaluated")
     return dict(train=drawn[held:], val=drawn[:held])
 
 
@@ -614,7 +614,9 @@ def join_data(template: Template, rows: dict[str, Any], about: dict[str, Any], a
     for name, kind in zip(names, kinds, strict=True):
         trained.append([as_chat(request) for request in kind["train"] if request_key(request) not in held])
         if not trained[-1]:
-            raise UserError(f"{name} has no answered request that isn't scored too: add some to --requests or --data")
+            raise UserError(
+                f"{name} has no answered request that isn't also evaluated: add some to --requests or --data"
+            )
     rounds = [deal(template, trained, number, args) for number in range(ROUNDS)]
     return data | dict(first_round=rounds[0], train=list(itertools.chain(*rounds)))
 
@@ -662,18 +664,29 @@ def deal(template: Template, kinds: list[list[Chat]], number: int, args: Args) -
 
 
 def after_short_answers(kinds: list[list[Chat]], rng: np.random.Generator) -> list[list[tuple[int, Chat]]]:
-    """A skill that answers with a label or a word tends to take the next request too. So a round has more of that."""
+    """A skill that answers with a label tends to take the next request too, above all a short one.
+
+    So a round has more such turns. Each request is one sentence of an ordinary one, and the base is its teacher.
+    """
     *skills, others = kinds
     lengths = [np.median([len(chat.messages[-1].text) for chat in chats]) for chats in skills]
     short = [e for e, length in enumerate(lengths) if length < 40]  # characters
-    plain = [chat for chat in others if not chat.tools]
+    requests = [Chat([request, other.messages[-1]]) for other in others for request in sentences_of(other)]
     conversations = []
-    for i in range(48 if short and plain else 0):
+    for i in range(64 if short and requests else 0):
         e = short[i % len(short)]
         first = skills[e][rng.integers(len(skills[e]))]
-        then = with_short_answer(plain[rng.integers(len(plain))], 60)  # an answer's start settles its form
+        then = with_short_answer(requests[rng.integers(len(requests))], 30)  # an answer's start settles its form
         conversations.append([(e, first), (len(skills), then)])
     return conversations
+
+
+def sentences_of(chat: Chat) -> list[Message]:
+    """Of its request: the first, the last and any questions. Those ask for something, where the rest is material."""
+    parts = [part.strip() for part in re.split(r"(?<=[.?!])\s|\n", chat.messages[-2].text)]
+    parts = [part for part in parts if 10 < len(part) < 200]
+    asking = dict.fromkeys([*parts[:1], *parts[-1:], *(part for part in parts if part.endswith("?"))])
+    return [Message("user", part) for part in asking]
 
 
 def conversation(template: Template, turns: list[tuple[int, Chat]], args: Args, only_last: bool = False) -> list[Any]:
@@ -727,26 +740,26 @@ def compare_with_specialist(model: MoE, e: int, examples: list[Any], is_written:
     Where the specialist wrote the answers, there is nothing to be accurate against. The accuracy is then the agreement:
     the percentage of answers in which both models predict the same token at every position.
     """
-    joined = moe_sft.evaluate(model, examples, "val")
-    with routed(model, e):
-        alone = moe_sft.evaluate(model, examples, "val")
-    scores, specialists = (dict(loss=one["val_loss"], accuracy=one["val_accuracy"]) for one in (joined, alone))
-    if is_written:
-        agreed = 0
-        for example in common.share(examples):
-            with routed(model, e):
-                wanted = predictions(model, example)
-            agreed += torch.equal(predictions(model, example), wanted)
-        scores["accuracy"] = scores["agreement"] = 100 * common.total(agreed) / len(examples)
-        specialists["accuracy"] = specialists["agreement"] = 100.0
-    return scores, specialists
+    rows = []
+    for example in common.progress(common.share(examples), "evaluating"):
+        batch = moe_sft.collate([example], model.lm.device)
+        loss, said = loss_and_predictions(model, batch)
+        with routed(model, e):
+            own_loss, own = loss_and_predictions(model, batch)
+        wanted = own if is_written else batch.targets
+        rows.append([len(wanted), loss, torch.equal(said, wanted), own_loss, torch.equal(own, wanted)])
+    tokens, loss, right, own_loss, own_right = np.sum(common.gather(rows), axis=0).tolist()
+    names = ["accuracy", "agreement"] if is_written else ["accuracy"]
+    scores = dict(loss=loss / tokens) | dict.fromkeys(names, 100 * right / len(examples))
+    return scores, dict(loss=own_loss / tokens) | dict.fromkeys(names, 100 * own_right / len(examples))
 
 
-def predictions(model: MoE, example: Any) -> Tensor:
-    """The likeliest token at each position of an answer."""
+def loss_and_predictions(model: MoE, batch: moe_sft.Batch) -> tuple[float, Tensor]:
+    """The summed cross-entropy of an answer, and the likeliest token at each of its positions."""
     with common.autocast(model.args, model.lm.device):
-        states = model.final_states(moe_sft.collate([example], model.lm.device))
-        return moe_sft.in_chunks(lambda part: model.logits(part).argmax(-1), states)
+        states = model.eval().final_states(batch)
+        loss = model.prediction_loss(states, batch.targets)
+        return float(loss), moe_sft.in_chunks(lambda part: model.logits(part).argmax(-1), states)
 
 
 # ---- Loading and export
@@ -786,7 +799,7 @@ def export(model: MoE, template: Template, run: run_folder.Run, val: Sequence = 
 
 
 def about_skills(run: run_folder.Run) -> str:
-    """The card's section on how to join a skill, or on what a join can do."""
+    """The model card's section on how to join a skill, or on what a join can do."""
     args = run.args
     if is_skill(vars(args)):
         return JOINING.format(
@@ -821,6 +834,11 @@ def build_parser() -> options.Parser:
     flag = parser.section("free")
     flag("--requests", type=os.path.abspath, nargs="+", metavar="FILE", help="typical requests, a file for each skill")
     # fmt: on
+    parser.set_help(
+        "experts_from requests epochs batch_size max_length adapter_dim bits",
+        {"for a skill": moe_sft.NO_LORA, "for a join": JOIN},
+        data="a skill's records or, in a join, requests of no skill with their answers; without it, the demo runs",
+    )
     return parser
 
 

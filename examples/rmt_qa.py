@@ -1026,6 +1026,12 @@ def build_parser() -> options.Parser:
     flag = parser.section("once")
     flag("--question", action="append", help="answer this about the text of --generate; may be repeated")
     # fmt: on
+    parser.set_help(
+        "filler question eval_lengths eval_examples batch_size memory num_mem_tokens input_size curriculum hurry",
+        {"for the tiny model": TINY_ASSOCIATIVE},
+        model="pretrained causal LM: a Hub id or a folder (default: a tiny model that trains from scratch)",
+        memory="what a segment leaves the next (default: gated)",
+    )
     return parser
 
 

@@ -38,7 +38,7 @@ def test_groups_that_differ_only_in_logging_arent_called_different(baseline, lab
     others = [lab.run(SCRIPT, str(seed), f"--seed {seed} --log_every 2") for seed in range(3)]
     text, row = printed(capsys, *baseline, *others)
     losses = [tiny.results(run)["val_loss"] for run in baseline]
-    assert row.count(f"{np.mean(losses):.4g} ± {np.std(losses, ddof=1):.2g}") == 2 and "includes zero" in row
+    assert row.count(f"{np.mean(losses):.4g} ± {np.std(losses, ddof=1):.3g}") == 2 and "includes zero" in row
     assert "--log_every 2, in place of 1" in text and text.count("3 seeds") == 2 and "higher" not in text
 
 

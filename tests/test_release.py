@@ -199,7 +199,7 @@ def test_a_run_whose_examples_have_changed_trains_on_but_not_with_its_hold_out(f
     shutil.copytree(RELEASES / "a972e50", ".", dirs_exist_ok=True)
     chats = Path("records/chats.jsonl")
     chats.write_text(chats.read_text().split("\n", 1)[1])
-    with pytest.raises(SystemExit, match="name the data to score with --val_data"):
+    with pytest.raises(SystemExit, match="name the data to evaluate with --val_data"):
         tiny.main("moe_sft", "--out adapter-stopped")
     tiny.main("moe_sft", "--out adapter-stopped --val_data", lab.data("moe_sft"))
     assert tiny.checkpoint("adapter-stopped")["step"] == 6

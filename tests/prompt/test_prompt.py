@@ -83,8 +83,8 @@ def test_loss_gradient_and_export_equal_stock_peft(lab, tmp_path, family, target
 def test_t5_is_unchanged_by_training_and_keeps_its_dropout(lab, tmp_path, monkeypatch):
     models, modes, build_model = [], set(), dpt.build_model
 
-    def watched(args):
-        models.append(build_model(args))
+    def watched(args, extra):
+        models.append(build_model(args, extra))
         models[0].lm.encoder.dropout.register_forward_hook(
             lambda encoder, *_: modes.add((encoder.training, torch.is_grad_enabled()))
         )

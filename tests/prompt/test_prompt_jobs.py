@@ -28,7 +28,7 @@ def test_with_few_rows_all_are_trained_on_and_the_last_weights_are_kept(lab, tmp
     tiny.main(SCRIPT, "--eval_only --out", tmp_path / "run", "--val_data", table(tmp_path / "other", ["red"] * 3))
     assert "val_accuracy" in tiny.results(tmp_path / "run")
     with tiny.stopping_at(30):
-        tiny.main(SCRIPT, *flags, "--restart")
+        tiny.main(SCRIPT, *flags, "--restart --classes ranked")
     assert tiny.checkpoint(tmp_path / "run", "best.pt")["step"] == 30
 
 
@@ -40,7 +40,7 @@ def test_free_text_is_chosen_by_f1_and_may_be_longer_than_any_target(lab, tmp_pa
     monkeypatch.setattr(dpt.PromptT5, "generate", lambda _, tokens, mask, limit, *rest: limits.append(limit) or tokens)
     for flags in ([], ["--max_target_length 300"]):
         tiny.main(SCRIPT, "--out", out, "--generate", tmp_path / "in.txt", *flags)
-    assert limits == [128, 300]
+    assert limits == [16, 300]
 
 
 def test_a_label_of_two_lines_is_printed_on_one(lab, tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_a_label_of_two_lines_is_printed_on_one(lab, tmp_path, capsys):
     "labels, message",
     [
         ([f"{i / 7:.3f}" for i in range(30)], "holds scores, but this is no regression"),
-        (["red", "dog", "red|dog"] * 5, "has several labels in a row"),
+        (["red", "dog", "red|dog"] * 5, "has several labels in a cell"),
     ],
 )
 def test_scores_and_mixes_of_labels_are_named(labels, message, lab, tmp_path, capsys):
@@ -107,4 +107,4 @@ def test_a_row_with_no_text_gets_no_label(empty, lab, tmp_path):
     model, tokenizer = dpt.load(out)
     for rows in ([dict(text=empty, id=1)], [dict(text=empty, id=1), dict(text="red", id=2)]):
         first, *_ = dpt.classify(model, tokenizer, rows)
-        assert first == dict(label=None, probabilities={})
+        assert first == dict(label=None, probabilities={}, id=1)

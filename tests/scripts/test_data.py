@@ -26,7 +26,7 @@ def test_rows_that_are_scored_are_not_trained_on(script, lab, tmp_path, capsys):
     tiny.assert_same_weights(tmp_path / "clean-run", tmp_path / "leaky-run")
     assert "dropped 6 of 13 examples" in capsys.readouterr().err
     tiny.write_jsonl(tmp_path / "leaky/train.jsonl", records(script, tiny.WORDS[8:12]))
-    with pytest.raises(SystemExit, match="all of the training data is also in the data that is scored"):
+    with pytest.raises(SystemExit, match="all of the training data is also in the validation or test data"):
         lab.run(script, tmp_path / "none-left", "--data", tmp_path / "leaky")
 
 

@@ -46,7 +46,7 @@ def test_an_export_outlives_its_run_its_data_and_its_base(script, lab, tmp_path,
     flags = ["--device cpu --out", export, *(["--model", t5["model"]] if t5 else [])]
     tiny.main(script, *flags, "--generate", prompts)
     assert capsys.readouterr().out == generated
-    with pytest.raises(SystemExit, match="name the data to score"):
+    with pytest.raises(SystemExit, match="name the data to evaluate"):
         tiny.main(script, *flags, "--eval_only")
     before = tiny.contents(export)
     scored = tiny.main(script, *flags, "--eval_only --data", lab.data(script))
@@ -122,7 +122,7 @@ def test_changed_experts_that_an_export_cant_run_are_refused(change, cause, lab,
     hacked = tiny.hack("moe_sft", tmp_path, change)
     command = lab.command("moe_sft", tmp_path / "run", "--steps 1")
     hacked.main(command)
-    with pytest.raises(SystemExit, match=f"doesn't open as its card says.*{cause}"):
+    with pytest.raises(SystemExit, match=f"doesn't open as its model card says.*{cause}"):
         hacked.main([*command, "--export", str(tmp_path / "export")])
     assert not (tmp_path / "export").exists()
 
@@ -215,11 +215,11 @@ def test_a_failed_check_of_the_runs_own_export_is_an_error_and_loses_nothing(lab
 def test_in_half_precision_a_slightly_wrong_export_fails_its_check(script, lab, monkeypatch):
     save = safetensors.torch.save_file
 
-    def weaker(tensors, *args):
-        save({name: 0.9 * tensor for name, tensor in tensors.items()}, *args)
+    def noisy(tensors, *args):
+        save({name: tensor + 0.2 * tensor.std() * torch.randn_like(tensor) for name, tensor in tensors.items()}, *args)
 
     lab.run(script, "right", "--dtype bf16")
-    monkeypatch.setattr(safetensors.torch, "save_file", weaker)
+    monkeypatch.setattr(safetensors.torch, "save_file", noisy)
     with pytest.raises(SystemExit, match="doesn't give the run's outputs"):
         lab.run(script, "wrong", "--dtype bf16")
 
@@ -263,7 +263,7 @@ def test_a_renamed_copys_card_runs(script, name, flags, lab, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(folder)
     exec(re.search(r"```python\n(.*)```", card, re.S)[1].replace("'t5'", repr(lab.model("t5"))), {})
-    assert script not in card
+    assert f"{script}." not in card.replace(f"data-{script}", "")
 
 
 @pytest.mark.parametrize("script", ["seq2seq_pretrain", "moe_sft"])

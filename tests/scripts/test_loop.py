@@ -184,7 +184,7 @@ def test_a_single_file_gets_a_hold_out(script, lab, tmp_path):
     moved = shutil.copy(train, tmp_path)
     assert "val_loss" not in tiny.main(script, "--eval_only --out", out, "--data", moved)  # these are trained rows
     tiny.write_data(tmp_path / "data", script, train=30, seed=1)
-    with pytest.raises(SystemExit, match="its hold-out may have been trained on"):
+    with pytest.raises(SystemExit, match="its validation may have been trained on"):
         tiny.main(script, "--eval_only --out", out)
 
 

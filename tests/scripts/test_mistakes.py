@@ -79,6 +79,22 @@ def test_bad_values_are_refused_by_name(script, flags, message, lab, tmp_path):
         lab.run(script, tmp_path, flags)
 
 
+@pytest.mark.parametrize("script", [*tiny.SCRIPTS, *tiny.EXAMPLES])
+def test_help_is_short_and_gives_the_default_that_a_run_takes(script, capsys):
+    texts = []
+    for flag in ("--help", "--help_all"):
+        with pytest.raises(SystemExit):
+            tiny.main(script, flag)
+        texts.append(capsys.readouterr().out)
+    short, full = texts
+    assert len(short.splitlines()) < 90 and "--help_all" in short.splitlines()[-1] and "None" not in short
+    module = importlib.import_module(script)
+    theirs = module.build_parser().spellings["--out"][0]
+    assert theirs in full and theirs not in short
+    if script != "seq2seq_pretrain":  # whose learning rate is a formula
+        assert str(module.parse_args(["--data", "x"]).lr) in re.search("--lr .*", short)[0]
+
+
 def test_bad_checkpoints(lab, tmp_path, script="rmt_lm"):
     last = lab.run(script, tmp_path, "--steps 1") / "last.pt"
     good, content = tiny.checkpoint(tmp_path), last.read_bytes()

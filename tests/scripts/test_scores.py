@@ -40,7 +40,7 @@ def test_a_new_run_isnt_scored_on_what_its_start_trained_on(script, source, lab,
     lab.run(script, tmp_path / "same", *start, file)
     lab.run(script, tmp_path / "other", *start, tiny.write_jsonl(tmp_path / "other.jsonl", other))
     grown = tiny.write_jsonl(tmp_path / "grown.jsonl", old + more)
-    with pytest.raises(SystemExit, match="may have been trained on: name the data to score with --val_data"):
+    with pytest.raises(SystemExit, match="may have been trained on: name the data to evaluate with --val_data"):
         lab.run(script, tmp_path / "grown", *start, grown)
     lab.run(script, tmp_path / "grown", *start, grown, "--val_data", tmp_path / "other.jsonl")
 

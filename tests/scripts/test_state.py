@@ -155,7 +155,7 @@ ADVICE = [
     ("seq2seq_pretrain", dict(source=["{}", "a"], target="a"), "", "--source_list parts", ""),
     ("seq2seq_pretrain", dict(source="{}", target=["a", "b"]), "", "--target_list references", ""),
     ("seq2seq_pretrain", dict(source="{} " + LONG, target="a"), "", "--truncate_sources", ""),
-    ("seq2seq_pretrain", dict(source="{}", target="a"), "--steps -1", "give the number of updates", "--steps 1"),
+    ("seq2seq_pretrain", dict(source="{}", target="a"), "--steps -1", "give the number of steps", "--steps 1"),
     ("moe_sft", dict(prompt="{}", completion=LONG * 9), "", "--max_length 512", ""),
     ("prompt_t5_ddp", dict(a="{}", b="{}"), "", "--label_field", "b --text_fields a"),
     ("prompt_t5_ddp", dict(text="{}", site="a", label="{}"), "", "--text_fields text", ""),

@@ -154,9 +154,9 @@ class MoE(nn.Module):
         self.stock = stock  # the weights that --model brings back, which no checkpoint needs
         self.experts = lm.experts
         self.packs = False  # examples share a pass, and still don't see each other: see `choose_fast_paths`
-        self.attends_apart = False  # see `attention`
+        self.attends_apart = False  # attention runs on each packed example alone, and not under one large mask
         self.has_plain_head = False  # the logits are the head's output and no more
-        self.runs_head_apart = False  # from the layers, so on a few tokens at a time
+        self.runs_head_apart = False  # the LM head can be called by itself, so logits are made in chunks
 
     def forward(self, batch: Batch, shares: Tensor | None = None) -> Losses:
         """`shares` is (layers, E): how the previous step's choices fell on the experts."""
@@ -238,7 +238,7 @@ def balance_loss(
             by_layer = (excess * P).sum(2)
             balance = 1 + E * by_layer.mean(0)
 
-        # An example weighs as much as in the cross-entropy, however the step is divided.
+        # Each example is weighted by its answer tokens, so the split into micro-batches doesn't change the loss.
         scored_members = members.index_select(1, batch.scored)
         weights = scored_members.sum(1)  # (B,)
         return balance @ weights, counts.sum(1)
@@ -282,7 +282,7 @@ def train(model: MoE, data: dict[str, Any], run: run_folder.Run) -> None:
     scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
     shares = even_shares(model)  # (layers, E), the f of `balance_loss`
     run.start(optimizer, scaler, shares=shares)  # resumes, if --out has a checkpoint
-    fit_to_device(model, optimizer, data["train"])
+    fit_to_device(model, optimizer, data["train"])  # paging, activation checkpointing and compiling, where needed
     ddp = common.data_parallel(model)
 
     batches = fetch(data["train"], args, run.step + 1, device)  # this rank's micro-batches

@@ -80,7 +80,7 @@ class PromptT5(nn.Module):
         self.stock = set(lm.parameters())  # the weights that --model brings back, which no checkpoint needs
         self.is_fast = False  # T5's layers run by our shorter way: see `choose_fast_path`
         self.use_prompts = True  # false in the copy that is the "no prompt" baseline
-        self.extra: dict[str, Any] = {}  # the checkpoint's, from which `classify` knows the task
+        self.extra: dict[str, Any] = {}  # the task's details, which checkpoints keep for `classify`
         self.tokenizer: Any = None  # `load` keeps it here, for other prompts to share
 
         L = args.enc_prompt_tokens
@@ -226,11 +226,11 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
     optimizer = torch.optim.AdamW(weights, args.lr, (0.9, args.adam_beta2), weight_decay=args.weight_decay, fused=True)
     scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
     run.start(optimizer, scaler)  # resumes, if --out has a checkpoint
-    if run.step == 0 and has_useful_start(model):  # it is kept if training only does harm
+    if run.step == 0 and has_useful_start(model):  # the start is best.pt until training beats it
         validate(model, tokenizer, data, run)
     sampler = Sampler(data.training, args)
     trees = label_trees(model, tokenizer)
-    stock_models.use_cpu_tricks(model, args)
+    stock_models.use_cpu_tricks(model, args)  # faster dropout and feed-forward blocks on a CPU
     if args.compile:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)
@@ -241,7 +241,7 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
         for group in optimizer.param_groups:
             group["lr"] = lr
 
-        # The summed loss is divided by the whole step's count of targets, so every token weighs the same.
+        # The summed loss is divided by the whole step's number of target tokens, also where it is a loss over classes.
         ddp.train()
         scored = common.total(sum(len(batch.targets) for batch in batches))  # `total` sums over the ranks
         loss = torch.zeros((), device=device)
@@ -269,7 +269,9 @@ def train(model: PromptT5, tokenizer: Any, data: Data, run: run_folder.Run) -> N
         if run.due(args.eval_every):
             validate(model, tokenizer, data, run)  # which writes best.pt
         if run.save_if_due() and "val" not in data.scored and not isinstance(model, Classifier):
-            run.save_if_best(step)  # a very small table has no validation split, so its latest weights count as best
+            # A very small table has no validation split, so its latest weights count as best.
+            # With a linear head (`Classifier`, below) `validate` saves them, once it has fitted the head.
+            run.save_if_best(step)
 
 
 def has_useful_start(model: PromptT5) -> bool:
@@ -290,7 +292,7 @@ def main(argv: Sequence[Any] | None = None) -> dict[str, float]:
     if args.eval_only:
         return report(final_results(model, tokenizer, data), run)
 
-    plan_steps(args, data, isinstance(model, Classifier))
+    plan_steps(model, data)
     train(model, tokenizer, data, run)
     if run.is_interrupted:
         return {}
@@ -335,17 +337,20 @@ FEW_ROWS_STEPS = 60
 HEAD_STEPS = 250
 
 
-def plan_steps(args: Args, data: Data, has_head: bool) -> None:
+def plan_steps(model: PromptT5, data: Data) -> None:
     """Fills in --steps and --eval_every, where they were left out."""
+    args = model.args
+    K = len(model.heads[0].bias) if isinstance(model, Classifier) else 0  # the head's classes
     if args.steps < 0 and "val" not in data.scored and args.epochs is None:
         args.steps = FEW_ROWS_STEPS
     if args.steps < 0:
         rows = sum(len(examples.sources) for examples in data.training.values())
         args.steps = math.ceil((args.epochs or 10) * rows / common.global_batch(args))
-        if has_head and args.epochs is None:
+        # A head finds topics at once. Two or three classes are often sentiment or entailment, which take longer.
+        if K > 3 and args.epochs is None:
             args.steps = min(args.steps, HEAD_STEPS)
     if args.eval_every is None:  # fitting a head takes a pass over the training rows
-        args.eval_every = max(args.steps // 25, HEAD_STEPS if has_head else 25)
+        args.eval_every = max(args.steps // 25, HEAD_STEPS if K else 25)
 
 
 def start_prompt(model: PromptT5, tokenizer: Any, tasks: dict[str, Task]) -> None:
@@ -2014,7 +2019,7 @@ def build_parser() -> options.Parser:
         "text_fields label_field classes probabilities datasets epochs batch_size enc_prompt_tokens bottle_neck paper",
         {"for a table": TABLE | dict(classes="head"), "in the demo": DEMO},
         model="pretrained T5: a Hub id or a folder (default: google-t5/t5-small)",
-        steps=f"optimizer steps (default: ten epochs; with a head, at most {HEAD_STEPS})",
+        steps=f"optimizer steps (default: ten epochs; with a head and over 3 classes, at most {HEAD_STEPS})",
         eval_every=f"steps between validations (default: --steps / 25, at least 25; with a head, {HEAD_STEPS})",
     )
     return parser

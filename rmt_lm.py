@@ -44,7 +44,7 @@ from readers import Files, Row
 
 
 class Batch(NamedTuple):
-    tokens: Tensor  # (B, L + 1), after the --overlap tokens that come before them, if any
+    tokens: Tensor  # (B, overlap + L + 1): any --overlap tokens of context, then L inputs and the last target
     scored: np.ndarray  # (B, L), true where the next token counts in the loss: by default, in the last segment
 
 
@@ -58,7 +58,7 @@ class RMT(nn.Module):
         super().__init__()
         self.lm = lm  # any causal LM of transformers, unmodified
         self.args = args
-        self.stock = set(stock)  # the weights that --model loads, which a checkpoint needs only if they train
+        self.stock = set(stock)  # the pretrained weights. Checkpoints leave out the frozen ones
         self.segment_length = segment_length(args)  # S = --input_size - 2 M
         M = args.num_mem_tokens
         self.kind = args.memory if M else "paper"  # with M = 0, the paper's memory carries nothing
@@ -95,7 +95,7 @@ class RMT(nn.Module):
             if noise and segment.start > 0:
                 state = add_noise(state, noise)
             write = carry or not segment.is_last  # nothing would read the last segment's memory
-            with torch.set_grad_enabled(segment.needs_grad):
+            with torch.set_grad_enabled(segment.needs_grad):  # false where --k2 cuts it off from every loss
                 state, part, misses = read(state, segment.text, segment.targets, segment.scored, write)
             loss = loss + part
             wrong = wrong + misses
@@ -172,7 +172,7 @@ def train(model: RMT, data: dict[str, Data], run: run_folder.Run) -> None:
     optimizer = build_optimizer(model, weights)  # AdamW by default
     scaler = common.grad_scaler(args, device)  # it does nothing except in fp16
     run.start(optimizer, scaler)  # resumes, if --out has a checkpoint
-    stock_models.use_cpu_tricks(model, args)
+    stock_models.use_cpu_tricks(model, args)  # faster dropout on a CPU
     if args.compile:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)

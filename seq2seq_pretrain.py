@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (N,)
 
 
-HEADROOM = 50  # an output may have 1.5 x its source's tokens and so many more, or as many as a training pair needs
+HEADROOM = 50  # decoding stops at 1.5 x the source's length + this, which is raised if training targets need more
 
 
 class Seq2Seq(nn.Module):
@@ -74,7 +74,7 @@ class Seq2Seq(nn.Module):
         with common.hooked(self.lm.get_output_embeddings(), before=real_targets):
             out = self.lm(
                 input_ids=batch.source,
-                attention_mask=batch.mask.long(),  # LongT5 subtracts from it
+                attention_mask=batch.mask.long(),  # LongT5 does arithmetic on it, which fails on booleans
                 decoder_input_ids=batch.shifted,
                 use_cache=False,
             )
@@ -91,7 +91,7 @@ class Seq2Seq(nn.Module):
         target, real = readers.pad(targets, padding)  # (B, T)
 
         # Teacher forcing: to predict a token, the decoder is given the true one before it.
-        # Pad tokens must stay at the end: the built-in model is an M2M100, which gives them no position.
+        # Padding must stay at the end: our default model, an M2M100, skips pad tokens when it numbers positions.
         start = self.lm.config.decoder_start_token_id
         all_but_last = target[:, :-1]
         shifted = np.insert(all_but_last, 0, start, axis=1)  # (B, T)
@@ -222,7 +222,7 @@ def train(model: Seq2Seq, tokenizer: Any, data: dict[str, Pairs], run: run_folde
     run.start(optimizer, scaler, **means)  # resumes, if --out has a checkpoint
     if stock_models.should_recompute(model.lm, args.max_tokens, args):
         model.lm.activation_checkpointing_enable()
-    stock_models.use_cpu_tricks(model, args)
+    stock_models.use_cpu_tricks(model, args)  # faster dropout and feed-forward blocks on a CPU
     if args.compile:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)

@@ -78,7 +78,7 @@ def each_target_is_its_source_reversed(hacked, lm, out):
     assert len(sources) == 32 and batch.targets.tolist() != later.targets.tolist()
 
 
-@checks("The rate of a new module")
+@checks("The learning rate of a new module")
 def only_the_memory_and_the_gate_learn_faster(hacked, model, out):
     fast, rest = hacked.build_optimizer(model, list(model.parameters())).param_groups
     assert fast["scale"] == 100 and set(fast["params"]) == {model.memory, model.gate}

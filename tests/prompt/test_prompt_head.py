@@ -51,6 +51,19 @@ def test_it_is_the_default_for_a_table_of_classes_alone(lab):
     assert type(dpt.load(lab.run(SCRIPT, "free", "--steps 1"))[0]) is dpt.PromptT5
 
 
+@pytest.mark.parametrize(
+    "K, flags, steps",
+    [(2, "", 1250), (3, "", 1250), (4, "", 250), (4, "--epochs 4", 500), (4, "--classes ranked", 1250)],
+)
+def test_the_prompt_trains_long_where_the_classes_may_be_sentiment(K, flags, steps, lab, monkeypatch):
+    def stop(model, *_):
+        raise StopIteration(model.args.steps)
+
+    monkeypatch.setattr(dpt, "train", stop)
+    with pytest.raises(StopIteration, match=f"^{steps}$"):
+        tiny.main(SCRIPT, table(K, count=250), "--batch_size 2 --out run --model", lab.command(SCRIPT, "")[1], flags)
+
+
 @few_and_many
 def test_it_classifies_resumes_and_its_card_gives_the_runs_probabilities(K, lab, capsys, monkeypatch):
     flags = table(K), "--eval_every 2 --lr 0.3"

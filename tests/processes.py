@@ -13,8 +13,10 @@ import torch
 
 # Importing bitsandbytes starts CUDA, which a forked child can't use.
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-MODELS = ["gpt2.modeling_gpt2", "t5.modeling_t5", "llama.modeling_llama", "auto.tokenization_auto"]
-CONTEXT.set_forkserver_preload(["peft", "bitsandbytes", *(f"transformers.models.{name}" for name in MODELS)])
+MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "t5", "llama", "m2m_100", "lfm2")]
+LIBRARIES = ["peft", "bitsandbytes", "transformers.models.auto.tokenization_auto", "torch.distributed.nn"]
+LIBRARIES += ["pytest", "sacrebleu", "rouge_score.rouge_scorer"]
+CONTEXT.set_forkserver_preload([*LIBRARIES, *MODELS])
 
 
 def free_port():

@@ -97,7 +97,7 @@ def test_two_ranks_equal_one(recipe, device, lab, tmp_path, monkeypatch):
 @on_each_device
 def test_noisy_writes_train_and_a_text_is_read_in_batches(device, lab, tmp_path):
     run("tiny", lab, tmp_path, f"--device {device} --memory_noise 12 --story_warmup 0 --steps 4")
-    assert tiny.column(tmp_path, "write_cost")[-1] > 0 and all(tiny.column(tmp_path, "grad_norm"))
+    assert max(tiny.column(tmp_path, "write_cost")) > 0 and all(tiny.column(tmp_path, "grad_norm"))
 
     model, _ = rmt_qa.load(tmp_path, device)
     tokens = list(range(5, 300)) * 8

@@ -112,8 +112,8 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
 
     tiny.main(script, "--device cpu --out", f"{name}-stopped", *moved)
     assert "chosen anew" not in capsys.readouterr().err
-    if (release, name) == ("a972e50", "associative"):  # it goes on under today's noise, as CHANGELOG.md says
-        tolerance = 0.05
+    if name == "associative":  # it trains on with today's noise and cost of writing, as CHANGELOG.md says
+        tolerance = 0.05 if release == "a972e50" else 5e-3
     assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(losses, rel=tolerance)
 
     Path("in.txt").write_text("red dog\n")

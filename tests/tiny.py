@@ -164,7 +164,7 @@ class Lab:
             prompt_t5_ddp=(
                 "t5",
                 "--batch_size 2 --enc_prompt_tokens 5 --bottle_neck 2 --prompt_init uniform --dropout 0.1"
-                " --max_target_length 16",
+                " --max_target_length 16 --eval_batch_size 3",
             ),
         )[script]
         shared = "--device cpu --steps 6 --lr 1e-2 --schedule constant --warmup 2 --log_every 1"

@@ -50,7 +50,13 @@ def test_an_example_trains_on_from_its_scripts_run(example, script, lab, tmp_pat
 
 @pytest.mark.parametrize(
     "flags",
-    ["--memory=associative", "--key_width 4", "--data asked.jsonl", "--generate asked.jsonl", "--init_from first"],
+    [
+        "--memory=associative",
+        "--key_width 4 --memory associative",
+        "--data asked.jsonl",
+        "--generate asked.jsonl",
+        "--init_from first",
+    ],
 )
 def test_the_script_stops_with_a_command_that_works(flags, lab):
     tiny.write_jsonl(Path("asked.jsonl"), [dict(input=f"{word}.", question="red?", target="a") for word in tiny.WORDS])

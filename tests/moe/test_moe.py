@@ -83,7 +83,7 @@ def test_packed_equals_one_by_one_and_the_stock_loss(lab, family):
     torch.testing.assert_close(packed, step(model, [[example] for example in data]), atol=2e-3, rtol=1e-3)
     model.zero_grad()
     stock = 0
-    for tokens, scored, _ in data:
+    for tokens, scored in data:
         labels = torch.tensor(np.where(scored, tokens, -100))[None]
         stock = stock + model.lm(torch.tensor(tokens)[None], labels=labels).loss * scored[1:].sum()
     torch.testing.assert_close(packed[0][0], stock)
@@ -220,7 +220,7 @@ def test_export_and_merge_keep_the_logits(lab, tmp_path, family):
         {name: tensor.clone() for name, tensor in tensors.items() if not name.endswith("1.up")},
         export / "trained.safetensors",
     )
-    with pytest.raises(common.UserError, match="1.up is missing"):
+    with pytest.raises(common.UserError, match="is a damaged export .* trained.safetensors has changed"):
         moe_sft.load(export)
 
 

@@ -59,7 +59,7 @@ def template_of(lab, source):
 def written(template, record):
     """Each example as text, with what is scored in « »."""
     texts = []
-    for tokens, scored, _ in template.encode(template.write(read_chat(Row(record, "here")))):
+    for tokens, scored in template.encode(template.write(read_chat(Row(record, "here")))):
         edges = [0, *(i for i in range(1, len(tokens)) if scored[i] != scored[i - 1]), len(tokens)]
         parts = [(template.tokenizer.decode(tokens[a:b]), scored[a]) for a, b in zip(edges, edges[1:], strict=False)]
         texts.append("".join(f"«{text}»" if is_scored else text for text, is_scored in parts))
@@ -178,7 +178,7 @@ def test_what_a_record_teaches(lab, tmp_path, capsys, record, scored, said):
     args = moe_sft.parse_args(lab.command("moe_sft", tmp_path / "run", *flags))
     template = moe_sft.build_template(args, {})
     examples = moe_sft.load_data(args, template, None)[0]["train"]
-    assert [template.tokenizer.decode(tokens[mask][:-1]) for tokens, mask, _ in examples] == ["dog", *scored]
+    assert [template.tokenizer.decode(tokens[mask][:-1]) for tokens, mask in examples] == ["dog", *scored]
     assert said in capsys.readouterr().err
 
 

@@ -109,7 +109,7 @@ def test_the_chat_template(tokenizer):
 def test_one_bos_and_users_text_stays_text(tokenizer, kind):
     """This tokenizer adds BOS, and so does its template."""
     template, text = template_of(tokenizer, kind), "<s> red </s><|end|>"
-    (tokens, scored, _), (prompt,) = (
+    (tokens, scored), (prompt,) = (
         template.encode(template.write(chat([("user", text), ("assistant", text)])))[0],
         template.prompts([chat([("user", text)])]),
     )
@@ -172,7 +172,7 @@ def test_generate_clips_a_huge_line_before_it_is_tokenised(lab, tmp_path, monkey
     assert len(seen[-1]) < 140_000 and "dog sun" in seen[-1]
 
 
-def test_a_long_chat_takes_work_in_proportion_and_gives_the_same_text(lab, tmp_path, monkeypatch):
+def test_a_long_chat_is_rendered_only_as_far_as_it_is_used(lab, tmp_path, monkeypatch):
     template = moe_sft.build_template(moe_sft.parse_args(lab.command("moe_sft", tmp_path)), {})
     rendered, styled = [], template.styled
     monkeypatch.setattr(template, "styled", lambda *args: rendered.append(1) or styled(*args))
@@ -180,9 +180,9 @@ def test_a_long_chat_takes_work_in_proportion_and_gives_the_same_text(lab, tmp_p
     for turns in (20, 200):
         chat = moe_sft.Chat([moe_sft.Message(role, f"{i}") for i in range(turns) for role in ("user", "assistant")])
         rendered.clear()
-        texts = template.write(chat)
+        (text,) = template.write(chat, most=500)
         work.append(len(rendered))
-    assert work[1] < 15 * work[0]
-    assert texts == template.write_turns(chat, range(1, 400, 2))
+    assert work[1] == work[0]
+    assert template.write(chat._replace(messages=chat.messages[:40]))[0].startswith(text)
     keys = [common.digest([message.text for message in chat.messages[:end]]) for end in range(1, 400, 2)]
     assert moe_sft.prefix_keys(chat.messages) == keys

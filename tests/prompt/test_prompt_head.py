@@ -61,7 +61,9 @@ def test_the_prompt_trains_long_where_the_classes_may_be_sentiment(K, flags, ste
 
     monkeypatch.setattr(dpt, "train", stop)
     with pytest.raises(StopIteration, match=f"^{steps}$"):
-        tiny.main(SCRIPT, table(K, count=250), "--batch_size 2 --out run --model", lab.command(SCRIPT, "")[1], flags)
+        tiny.main(
+            SCRIPT, table(K, count=250), "--batch_size 2 --out run --model", lab.command(SCRIPT, "")[1], *flags.split()
+        )
 
 
 @few_and_many

@@ -53,7 +53,7 @@ def test_files_that_are_read(name, content, columns, expected, tmp_path):
         ("明日は雨が降るでしょう。傘を持って行きます。\n".encode("shift_jis") * 3, "text", "save it as UTF-8"),
         ("a naïve café of the old town\n".encode() * 50 + b"caf\xe9\n", "text", "a.txt:51: damaged"),
         ('{"text": {"0": "a", "1": "b"}}', "text", 'orient="records"'),
-        ("Hi, Al.\tA, b.\nYes, do.\tC, d.\tnote\nNo, sir.\tE, f.\n", "0 1", "a.txt:2: 3 cells under 2 columns"),
+        ("Hi, Al.\tA, b.\nYes, do.\tC, d.\tnote\nNo, sir.\tE, f.\n", "0 1", "a.txt:2 has 3 cells, and line 1 has 2"),
         ('text\tlabel\nshort\n"a\t1\nb\t2\nc"\t3\n', "text", "a.txt:3: a quote opens a cell"),
         ('{"train": [["a", "b"]], "test": [["c", "d"]]}', "text", "holds whole splits: save each as a file"),
         ("good red dog\nbad sun\n", "0 1", "only one column; part the cells by tabs or commas"),

@@ -126,7 +126,7 @@ def test_patience(script, lab, tmp_path):
 @one_script
 def test_a_gain_renews_the_patience(script, lab, tmp_path):
     hacked = tiny.hack(
-        script, tmp_path, ('run.is_best(-metrics["val_loss"])', "run.is_best([1, 0, 2, 0, 0, 3][step - 1])")
+        script, tmp_path, ('run.save_if_best(-metrics["val_loss"])', "run.save_if_best([1, 0, 2, 0, 0, 3][step - 1])")
     )
     hacked.main(lab.command(script, tmp_path / "run", "--eval_every 1 --patience 2"))
     assert [tiny.checkpoint(tmp_path / "run", name)["step"] for name in ("best.pt", "last.pt")] == [3, 5]
@@ -184,7 +184,7 @@ def test_a_single_file_gets_a_hold_out(script, lab, tmp_path):
     moved = shutil.copy(train, tmp_path)
     assert "val_loss" not in tiny.main(script, "--eval_only --out", out, "--data", moved)  # these are trained rows
     tiny.write_data(tmp_path / "data", script, train=30, seed=1)
-    with pytest.raises(SystemExit, match="its validation may have been trained on"):
+    with pytest.raises(SystemExit, match="the rows held out for validation may have been trained on"):
         tiny.main(script, "--eval_only --out", out)
 
 

@@ -103,6 +103,7 @@ def test_two_launchers_of_a_copied_script_restart_together(lab, tmp_path):
     tiny.hack("rmt_lm", tmp_path, (loop, loop + textwrap.indent(FAIL_ONCE, "    ")))
     flags, port = "--steps 12 --save_every 5", processes.free_port()
     launch = f"--nnodes=2 --max-restarts=1 --shutdown-timeout=1 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:{port}"
+    launch += " --rdzv_conf=last_call_timeout=1,keep_alive_interval=1"
     words = [*launch.split(), "--local_addr=127.0.0.1", "rmt_lm.py", *lab.command("rmt_lm", tmp_path / "two", flags)]
     jobs = [processes.torchrun(*words, ranks=1, cwd=tmp_path) for _ in range(2)]
     try:
@@ -116,11 +117,12 @@ def test_two_launchers_of_a_copied_script_restart_together(lab, tmp_path):
 
 
 def see_new_files_late():
-    """As on NFS: rank 1 doesn't see a file during the two seconds after it first looks for it."""
+    """As on NFS: rank 1 doesn't see a file of the run during the second after it first looks for it."""
     first_looks, read = {}, Path.read_bytes
 
     def late(path):
-        if os.environ["RANK"] == "1" and time.monotonic() < first_looks.setdefault(path, time.monotonic()) + 2:
+        is_hidden = os.environ["RANK"] == "1" and "run" in path.parts
+        if is_hidden and time.monotonic() < first_looks.setdefault(path, time.monotonic()) + 1:
             raise FileNotFoundError(path)
         return read(path)
 

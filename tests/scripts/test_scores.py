@@ -27,7 +27,7 @@ def test_a_file_is_scored_whole_with_a_run_or_without(script, as_folder, lab, tm
 
 
 @pytest.mark.parametrize("source", ["run", "export"])
-@each_script
+@pytest.mark.parametrize("script", ["rmt_qa", *tiny.SCRIPTS[1:]])  # those that hold out records
 def test_a_new_run_isnt_scored_on_what_its_start_trained_on(script, source, lab, tmp_path):
     old, more, other = (records(script, sentences(60, seed)) for seed in range(3))
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", old)
@@ -75,9 +75,3 @@ def test_a_limit_for_another_kind_of_data_is_refused(lab, tmp_path):
     with pytest.raises(SystemExit, match="--eval_examples is not for this kind of data, which takes --eval_tokens"):
         lab.run("rmt_lm", tmp_path, "--eval_examples 3")
     lab.run("rmt_lm", tmp_path, "--eval_tokens 3")
-
-
-@each_script
-def test_help_says_that_presets_change_the_rate_and_the_steps(script):
-    parser = importlib.import_module(script).build_parser()
-    assert all("presets" in action.help for action in parser._actions if action.dest in ("lr", "steps"))

@@ -802,7 +802,8 @@ def warn_of_odd_labels(field: str, values: list[str], is_numeric: bool) -> None:
     if is_numeric and len(values) > 10 and "." in "".join(values):
         warn(f"{field} holds scores, but this is no regression, and a near miss is wrong: round them to a few classes")
     if not is_numeric and (mixed := next(mixes_of_labels(values), None)):
-        warn(f"{field} has several labels in a cell, as in {mixed!r}, and each mix is a class: train one run a label")
+        advice = "for multi-label data, train a separate run for each label"
+        warn(f"{field} has several labels in a cell, as in {mixed!r}, and each combination is a class: {advice}")
 
 
 def mixes_of_labels(values: list[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Trains six skills apart and joins their exports, beside LoRAs that are merged: the table of docs/moe.md.
+"""Trains six skills apart and joins their exports, beside LoRAs that are merged: the table of docs/moe_skills.md.
 
     python docs/get_data.py skills
     python tests/skills.py --data data/skills --out out/skills

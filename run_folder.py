@@ -490,7 +490,7 @@ class Run:
         if self.is_finished:
             ways = dict(steps=self.is_at_end, patience=0 < args.patience <= self.stale)
             flags = " and ".join(f"--{name}" for name, is_reached in ways.items() if is_reached) or "--patience"
-            say(f"the run ended at step {self.step}, so nothing is trained: raise {flags}, or {self.how_to_start_anew}")
+            say(f"training finished at step {self.step}. To train more, raise {flags}, or {self.how_to_start_anew}")
         else:
             trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
             say(f"training {trained:,} parameters for {args.steps:,} steps in {args.dtype}")
@@ -883,14 +883,15 @@ def export(
                 file.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone
 
         problem = compare(run, wanted, own_losses, lambda: exported_losses(folder), dtype)
-        advice = "make your change in the script's export too, or hand over the run's folder, which has its code"
+        advice = "If you added a term to the loss, add it only when `self.training` is true. If you changed the model, "
+        advice += "make that change in the script's export too, or share the run's folder, which has your code"
         if problem and run.args.export:
-            raise UserError(f"the export {problem}. To fix that, {advice}")
+            raise UserError(f"the export {problem}. {advice}")
         with blame(cant_write):
             if problem:
                 retire_export(run)
                 way_out = f"The scores and checkpoints are saved: to finish, run `--out {run.out} --skip_export`"
-                raise UserError(f"the export {problem}. To fix that, {advice}. {way_out}")
+                raise UserError(f"the export {problem}. {advice}. {way_out}")
             if not run.args.export and run.is_untouched(target):
                 target.rename(partial / "old")  # so that a kill never leaves half of either
             elif not run.args.export:

@@ -404,7 +404,7 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
         cut = np.minimum(S, room)
     reasons = {
         "with an empty side": np.minimum(S, T) == 0,
-        "not under --max_length": (T if args.truncate_sources else np.maximum(S, T)) >= args.max_length,
+        "too long for --max_length": (T if args.truncate_sources else np.maximum(S, T)) >= args.max_length,
         "over --length_ratio": np.maximum(S, T) > (args.length_ratio or 2**31) * np.minimum(S, T),
         "over --max_tokens": cut + T > args.max_tokens,
     }
@@ -415,7 +415,7 @@ def training_pairs(sources: Any, targets: Any, tokenizer: Any, args: Args, is_ne
         keep &= ~hit
     truncated = keep & (cut < S)
     say(f"train: kept {keep.sum():,} pairs, truncated {truncated.sum():,}, dropped {', '.join(dropped)}")
-    too_long = np.mean(reasons["not under --max_length"] | reasons["over --max_tokens"])
+    too_long = np.mean(reasons["too long for --max_length"] | reasons["over --max_tokens"])
     if is_new and too_long > 0.1:
         advice = "raise --max_length and --max_tokens"
         if not args.truncate_sources:

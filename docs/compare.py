@@ -139,7 +139,8 @@ def print_table(groups: dict[str, list[Run]]) -> None:
 
 def print_comparison(groups: dict[str, list[Run]]) -> None:
     for name, group in groups.items():
-        folders = [f"{run.folder}{'' if run.results else ' (unfinished, so not in the table)'}" for run in group]
+        unfinished = " (unfinished, so not in the table: it was stopped, or ended with an error)"
+        folders = [f"{run.folder}{'' if run.results else unfinished}" for run in group]
         print(f"{name}: {', '.join(folders)}")
     (first_name, first), *others = groups.items()
     for name, group in others:

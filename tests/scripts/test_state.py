@@ -118,7 +118,7 @@ def test_the_time_left_goes_by_the_schedule(lab, tmp_path, monkeypatch):
 def test_a_run_that_patience_has_ended(lab, tmp_path, capsys):
     for _ in range(2):
         lab.run(SCRIPT, tmp_path, "--lr 0 --eval_every 1 --patience 2")
-    assert "nothing is trained: raise --patience, or" in capsys.readouterr().err
+    assert "To train more, raise --patience, or" in capsys.readouterr().err
     tiny.main(SCRIPT, "--patience 9 --out", tmp_path)
     assert tiny.checkpoint(tmp_path)["step"] == 6
 

@@ -168,7 +168,7 @@ def test_filters_count_what_they_drop(lab, tmp_path, capsys):
     lab.run(SCRIPT, tmp_path / "run", "--steps 1 -s de en --max_length 20 --length_ratio 3 --max_tokens 25 -d", data)
     log = capsys.readouterr().err
     assert "kept 22 pairs" in log and "val: kept 6 lines, truncated 1" in log
-    assert "1 with an empty side, 1 not under --max_length, 1 over --length_ratio, 1 over --max_tokens" in log
+    assert "1 with an empty side, 1 too long for --max_length, 1 over --length_ratio, 1 over --max_tokens" in log
     (data / "train.en").write_text("dog\n" * 4)
     with pytest.raises(SystemExit, match="train.de has 26 lines but .*train.en has 4 lines"):
         lab.run(SCRIPT, tmp_path / "unequal", "-s de en -d", data)

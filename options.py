@@ -91,7 +91,7 @@ class Help(argparse.RawDescriptionHelpFormatter):
 
 
 class ShortHelp(argparse.Action):
-    def __call__(self, parser: Any, *_: Any) -> NoReturn:
+    def __call__(self, parser: Any, *_: Any) -> None:
         print(parser.short_help())
         parser.exit()
 

@@ -256,6 +256,7 @@ def segment_length(args: Args) -> int:
 # ---- Training
 
 MASTERED = 0.97  # the training accuracy above which --hurry skips ahead
+LATE = 0.85  # validation on long texts is slow, so it begins after this fraction of the schedule
 
 
 def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> None:
@@ -321,10 +322,25 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
                 shown["write_cost"] = common.total(cost)
             run.log_training(loss, lr, grad_norm, **shown)
         if run.due(args.eval_every):
-            metrics = rmt_lm.named("val_{}", evaluate(model, data["val"], args.max_n_segments))
+            metrics, score = validate(model, data["val"], (step + run.ahead) / args.steps)
             run.log(**metrics)
-            run.save_if_best(-metrics["val_loss"])
+            run.save_if_best(score)
         run.save_if_due()
+
+
+def validate(model: QuestionRMT, data: Data, done: float) -> tuple[dict[str, float], float]:
+    """The metrics, and the score that chooses best.pt. `done` is the fraction of the schedule that is over."""
+    args = model.args
+    metrics = rmt_lm.named("val_{}", evaluate(model, data, args.max_n_segments))
+    n = args.val_segments
+    has_long_texts = args.filler and n > args.max_n_segments
+    if not (has_long_texts and args.num_mem_tokens and done > LATE):
+        return metrics, -metrics["val_loss"]
+    # Two models may be equal at the trained length while only one has a memory that lasts.
+    long = evaluate(model, data, n)
+    tie_break = 1 / long["ppl"]
+    score = long["accuracy"] + tie_break  # it is positive, so it beats every earlier validation's negative loss
+    return metrics | rmt_lm.named(f"val_{{}}_at_{n}", long), score
 
 
 class Tasks:
@@ -994,7 +1010,7 @@ def export(model: QuestionRMT, tokenizer: Any, run: run_folder.Run) -> dict[str,
 # The defaults of the tiny model, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
 TINY |= dict(steps=10000, hurry=3, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
-TINY |= dict(focus=True, decoys=0.02, spaced=True)
+TINY |= dict(focus=True, decoys=0.02, spaced=True, val_segments=256)
 TINY |= dict(optimizer="muon", lr=2e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 TINY |= dict(model_cfg="tiny", tokenizer="openai-community/gpt2")
@@ -1021,6 +1037,8 @@ def build_parser() -> options.Parser:
     flag("--focus", **SWITCH, help="each step trains on one file of questions, most often on the least learned")
     flag("--decoys", type=SHARE, default=0.0, help="fraction of the training filler where words of the story appear")
     flag("--spaced", **SWITCH, help="also train on long stories with one sentence a segment; only filler gets noise")
+    flag("--val_segments", type=WHOLE, default=0, help="late in training, choose best.pt by the validation accuracy "
+         "on texts of this many segments; 0 chooses by the loss at the trained length")
     flag = parser.section("free")
     flag("--filler", type=options.place, metavar="BOOK", help="hide each story's sentences in this text")
     flag = parser.section("once")
@@ -1056,7 +1074,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--exact_writes is a rule of --memory associative: pass that, or --exact_writes False")
     if "key_width" in typed and args.memory != "associative":
         raise UserError("--key_width is a size of --memory associative: pass that, or leave it out")
-    for name in ("decoys", "spaced"):
+    for name in ("decoys", "spaced", "val_segments"):
         if name in typed and vars(args)[name] and not args.filler:
             raise UserError(f"--{name} works on the filler: name a book with --filler, or leave it out")
     if args.question and not args.generate:

@@ -33,6 +33,7 @@ def command(recipe, lab, out, *flags):
     book.write_text(" ".join(f"{tiny.sentence(rng)}." for _ in range(300)))
     model = ["--memory_noise 0 --tokenizer", lab.model("llama")]
     small = "--steps 6 --batch_size 4 --curriculum 2 --warmup 2 --log_every 1 --max_new_tokens 3 --device cpu"
+    small += " --val_segments 3"
     return "rmt_qa", tiny.split([*model, "--data", data, "--filler", book, "--out", out, small, *flags])
 
 

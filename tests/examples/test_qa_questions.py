@@ -197,10 +197,38 @@ def test_files_with_like_names_are_all_kept(lab, tmp_path, names):
         assert {name: len(part.records) for name, part in split.by_file().items()} == {names[0]: 7, names[1]: 3}
 
 
-@pytest.mark.parametrize("flag", ["--spaced", "--decoys 0.1"])
+@pytest.mark.parametrize("flag", ["--spaced", "--decoys 0.1", "--val_segments 9"])
 def test_a_flag_of_the_filler_is_refused_without_one(lab, tmp_path, flag):
     with pytest.raises(rmt_qa.UserError, match="name a book with --filler"):
         load(lab, tmp_path, *write_task(tmp_path)[0], flag)
+
+
+@pytest.mark.parametrize("val_segments, best_step", [(9, 19), (0, 17)])
+def test_the_best_weights_are_those_whose_memory_lasts(lab, tmp_path, monkeypatch, val_segments, best_step):
+    """Step 17 has the lowest loss on short texts. On long ones, steps 19 and 20 tie, and 19 has the lower loss."""
+    short_losses = iter([3.0] * 16 + [1.0, 2.0, 2.0, 2.0])
+    long_scores = iter([(60.0, 1.1), (61.0, 5.0), (61.0, 6.0)])
+
+    def evaluate(model, data, n):
+        if n != 9:
+            return dict(loss=next(short_losses))
+        return dict(zip(["accuracy", "ppl"], next(long_scores), strict=True))
+
+    monkeypatch.setattr(rmt_qa, "evaluate", evaluate)
+    monkeypatch.setattr(rmt_qa, "final_results", lambda *_: dict(val_loss=1.0))
+    task, filler = write_task(tmp_path)
+    out = lab.run(
+        "rmt_qa", tmp_path / "run", *task, *filler, f"--steps 20 --eval_every 1 --val_segments {val_segments}"
+    )
+    assert torch.load(out / "best.pt")["step"] == best_step
+
+
+def test_the_logged_score_on_long_texts_is_the_final_evaluations(lab, tmp_path):
+    task, filler = write_task(tmp_path)
+    out = lab.run(
+        "rmt_qa", tmp_path / "run", *task, *filler, "--steps 2 --eval_every 1 --val_segments 9 --eval_lengths 9"
+    )
+    assert tiny.column(out, "val_loss_at_9") == [pytest.approx(tiny.results(out)["val_loss_at_9"])]
 
 
 def test_a_long_text_is_never_held_in_memory(lab, tmp_path):
@@ -225,6 +253,7 @@ def test_the_tiny_model_learns_and_answers_a_question_about_a_file(lab, tmp_path
     flags = "--model_cfg tiny --memory associative --input_size 16 --num_mem_tokens 4 --overlap 3"
     flags += " --curriculum 2 3 --batch_size 8"
     flags += " --steps 150 --warmup 5 --story_warmup 0.2 --device cpu --eval_lengths 4 --eval_examples 21"
+    flags += " --val_segments 6"
     tiny.main("rmt_qa", flags, "--tokenizer", lab.model("gpt2"), *task, *filler, "--out", out)
     results, lines = tiny.results(out), [json.loads(line) for line in open(out / "test_predictions.jsonl")]
     assert results["test_accuracy"] > 85 > results["test_accuracy_no_memory"] and "test_accuracy_at_4" in results

@@ -585,11 +585,12 @@ def check_export(folder: Path, saved: Saved) -> None:
 
 
 def upgrade(saved: Saved, path: Path) -> Saved:
-    """What any release saved, in today's form. Only this and the next four know that there were releases."""
+    """What any release saved, in today's form. Only this and the next five know that there were releases."""
     if saved.get("version") == VERSION:
         return saved
     if "version" not in saved:
         saved = upgrade_from_0_1(saved, path)
+    drop_tasks(saved)
     drop_moved_flags(saved)
     saved["args"].pop("cache_dir", None)
     saved["args"].setdefault("split_seed", saved["args"].get("seed", 0))  # up to 0.4.0, --seed drew the split too
@@ -602,18 +603,31 @@ def upgrade(saved: Saved, path: Path) -> Saved:
     return saved
 
 
+def drop_tasks(saved: Saved) -> None:
+    """Up to 0.4.0, --focus and --spaced changed how questions were trained. Neither is part of the model."""
+    args = saved["args"]
+    if "input_size" not in args:  # by its flags, since a copy of a script may have any name
+        return
+    for name in ("focus", "spaced"):
+        if not args.get(name):  # a run that used one keeps it, and is told that it is gone
+            args.pop(name, None)
+    also = saved.get("also", {})
+    also.pop("task", None)
+    if "accuracy" in also:  # there was one for each task
+        also["accuracy"] = also["accuracy"].mean().view(1)
+
+
 def drop_moved_flags(saved: Saved) -> None:
     """Up to 0.4.0 every run had the flags and the loop state of today's examples. A run that used them keeps them."""
     args = saved["args"]
-    unused: dict[str, Any] = dict(key_width=64, exact_writes=False, story_warmup=0, hurry=0, focus=False, decoys=0)
-    unused |= dict(spaced=False, filler=None, question=None, experts_from=None, requests=None)
+    unused: dict[str, Any] = dict(key_width=64, exact_writes=False, story_warmup=0, hurry=0, decoys=0)
+    unused |= dict(filler=None, question=None, experts_from=None, requests=None)
     if args.get("memory") == "associative" or any(args.get(name, off) != off for name, off in unused.items()):
         return
     for name in unused:
         args.pop(name, None)
     if "input_size" in args:  # by its flags, since a copy of a script may have any name
         saved.get("also", {}).pop("accuracy", None)
-        saved.get("also", {}).pop("task", None)
 
 
 def earlier_fingerprints(args: Args) -> list[str]:

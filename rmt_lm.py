@@ -1155,7 +1155,7 @@ PLUMBING = """
     --share_memory_layers --reconstruction_loss_coef --retain_graph --use_truncated_backward --scale_parameter
     --relative_step --warmup_init"""
 OF_EXAMPLE = """--memory associative, --model_cfg tiny, --key_width, --exact_writes, --filler, --question,
-    --story_warmup, --hurry, --focus, --decoys, --spaced"""
+    --story_warmup, --hurry, --decoys"""
 
 
 def build_parser() -> options.Parser:

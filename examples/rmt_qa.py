@@ -48,6 +48,10 @@ from rmt_lm import Data, Text, generate, read_text, ring
 Noise = float | Tensor  # one for all texts, or (B, 1, 1)
 
 
+def is_noisy(noise: Noise) -> bool:
+    return isinstance(noise, Tensor) or noise > 0
+
+
 class Association(nn.Module):
     """One layer's associative memory. Its state is the matrix A with the normaliser z beside it.
 
@@ -101,7 +105,7 @@ class Association(nn.Module):
             m = m.float()
             keys = self.phi(self.key(m))  # (B, M, 6k)
             strength = self.strength(m)  # (B, M, 1)
-            if isinstance(noise, Tensor) or noise:
+            if is_noisy(noise):
                 # A random push teaches the model to write firmly or not at all.
                 # It goes both ways, or the model would come to count on it, and write too faintly without.
                 push = torch.rand_like(strength[:, :1]) + self.PUSH - 1  # (B, 1, 1)
@@ -141,7 +145,6 @@ class Batch(NamedTuple):
     scored: np.ndarray  # (B, L), true where the next token counts in the loss
     begins: np.ndarray = np.zeros(1, int)  # (B,). All texts end in the last segment, so a shorter one begins later
     segment_length: int = 0  # S, if it is less than the model's, as in --story_warmup
-    facts: np.ndarray | None = None  # (B, overlap + L), true on a story's sentences if they get no noise
 
 
 class QuestionRMT(rmt_lm.RMT):
@@ -163,7 +166,7 @@ class QuestionRMT(rmt_lm.RMT):
                 state = state.detach()
             more = {}
             if noise and isinstance(self, ARMT):
-                more["noises"] = self.noise_by_layer(batch, segment.start, S, noise)
+                more["noise"] = self.noise_by_text(batch, segment.start, noise)
             elif noise and segment.start > 0:
                 state = rmt_lm.add_noise(state, noise)
             if segment.start > 0 and segment.start in batch.begins:
@@ -198,9 +201,9 @@ class ARMT(QuestionRMT):
         return self.memory.new_zeros(B, len(self.layers), 6 * self.args.key_width, self.width + 1)
 
     def segment(
-        self, state: Tensor, text: Tensor, targets: Tensor, scored: np.ndarray, write: bool, noises: Sequence = ()
+        self, state: Tensor, text: Tensor, targets: Tensor, scored: np.ndarray, write: bool, noise: Noise = 0.0
     ) -> Any:
-        """Returns as `RMT.segment` does, and then each layer's cost of writing, if there are `noises`."""
+        """Returns as `RMT.segment` does, and then each layer's cost of writing, if there is `noise`."""
         if not text.is_floating_point():
             text = self.embed(text)
         memory_tokens = self.memory.expand(len(text), -1, -1)
@@ -214,9 +217,11 @@ class ARMT(QuestionRMT):
         written = [output[:, end:] for output in layer_outputs]  # (B, M, d) for each layer
         matrices = []
         for i, association in enumerate(self.associations):
-            matrices.append(association.write(state[:, i], written[i], noises[i] if noises else 0.0))
+            matrices.append(association.write(state[:, i], written[i], noise))
         state = torch.stack(matrices, dim=1)
-        costs = [self.associations[i].cost_of_writing(written[i], noise) for i, noise in enumerate(noises)]
+        if not is_noisy(noise):
+            return state, loss, wrong
+        costs = [memory.cost_of_writing(m, noise) for memory, m in zip(self.associations, written, strict=True)]
         return state, loss, wrong, *costs
 
     @contextmanager
@@ -235,16 +240,12 @@ class ARMT(QuestionRMT):
                 hooks.enter_context(common.hooked(layer, functools.partial(read, i), collect))
             yield outputs
 
-    def noise_by_layer(self, batch: Batch, start: int, S: int, noise: float) -> list[Noise]:
-        """--memory_noise on each layer's writes in the segment at `start`. A write that gets none costs nothing."""
-        has_begun = np.broadcast_to(batch.begins <= start, len(batch.tokens))  # the others have only padding here
-        is_noisy = np.tile(has_begun, (len(self.layers), 1))  # (layers, B)
-        if batch.facts is not None:
-            has_fact = batch.facts[:, start : start + self.args.overlap + S].any(1)
-            is_noisy[1:] &= ~has_fact  # the first layer can't tell a fact from filler, so it would write both
-        if is_noisy.all():
-            return [noise] * len(self.layers)
-        return list(noise * common.to_device(is_noisy, self.memory.device)[..., None, None])
+    def noise_by_text(self, batch: Batch, start: int, noise: float) -> Noise:
+        """--memory_noise in the segment at `start`. A text that is still padding gets none, and writes at no cost."""
+        has_begun = batch.begins <= start  # (B,)
+        if has_begun.all():
+            return noise
+        return noise * common.to_device(has_begun, self.memory.device)[:, None, None]
 
 
 def segment_length(args: Args) -> int:
@@ -265,15 +266,16 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
     device = model.memory.device
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = rmt_lm.build_optimizer(model, weights, getattr(model, "associations", []))
-    tasks = Tasks(data["train"], args)
+    accuracy = torch.zeros(1)  # on the training texts of the last few steps
+    may_hurry = args.hurry > 0 and not isinstance(data["train"], rmt_lm.Corpus)
     scaler = common.grad_scaler(args, device)
-    run.start(optimizer, scaler, accuracy=tasks.accuracy, task=tasks.number)
+    run.start(optimizer, scaler, accuracy=accuracy)
     stock_models.use_cpu_tricks(model, args)
     if args.compile:
         stock_models.compile_layers(model)
     ddp = common.data_parallel(model)
 
-    batches = fetch(model, tasks.current, run.step + 1, run.ahead, tasks.spare_facts)
+    batches = fetch(model, data["train"], run.step + 1, run.ahead)
     for step in run.steps():
         lr = common.learning_rate(args, step + run.ahead)  # --hurry has skipped `run.ahead` steps of the schedule
         for group in optimizer.param_groups:
@@ -297,10 +299,9 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
             cost += summed_cost.detach() / scored
             right += (wrong == 0).sum()
         tokens = common.total(sum(tokens_read(model, batch) for batch in batches))
-        if tasks.are_mastered:  # so the learning rate, the noise and the curriculum move on
+        if may_hurry and accuracy > MASTERED:  # so the learning rate, the noise and the curriculum move on
             run.ahead += min(args.hurry, args.steps - step - run.ahead)
-        trained = tasks.draw_next(step)
-        batches = fetch(model, tasks.current, step + 1, run.ahead, tasks.spare_facts)  # while the device works
+        batches = fetch(model, data["train"], step + 1, run.ahead)  # while the device works
 
         scaler.unscale_(optimizer)
         grad_norm = common.clip_gradients(weights, args.max_grad_norm)
@@ -313,9 +314,9 @@ def train(model: QuestionRMT, data: dict[str, Data], run: run_folder.Run) -> Non
         optimizer.zero_grad()
         run.count(tokens, finite)
         shown = dict[str, float](segments=math.ceil(batch.scored.shape[1] / batch.segment_length))
-        if tasks.are_watched:
-            tasks.accuracy[trained].lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
-            shown |= tasks.describe() | dict(schedule=(step + run.ahead) / args.steps)
+        if may_hurry:
+            accuracy.lerp_(common.summed(right).cpu() / common.global_batch(args), 0.1)
+            shown |= dict(accuracy=100 * accuracy.item(), schedule=(step + run.ahead) / args.steps)
 
         if run.due(args.log_every):
             if args.memory_noise and model.kind == "associative":
@@ -343,44 +344,7 @@ def validate(model: QuestionRMT, data: Data, done: float) -> tuple[dict[str, flo
     return metrics | rmt_lm.named(f"val_{{}}_at_{n}", long), score
 
 
-class Tasks:
-    """Tracks the training accuracy. Under --focus each file of questions is a task, and a step trains on one."""
-
-    def __init__(self, data: Data, args: Args) -> None:
-        self.seed = args.seed
-        self.parts: dict[str, Any] = data.by_file() if args.focus and isinstance(data, Questions) else {"": data}
-        self.are_watched = len(self.parts) > 1 or (args.hurry > 0 and not isinstance(data, rmt_lm.Corpus))
-        # Writing a long story would cost more than a wrong answer, and the model would shut all of its gates but one.
-        is_crowded = [isinstance(part, Questions) and part.are_crowded for part in self.parts.values()]
-        self.spare_facts = args.spaced and any(is_crowded)
-        self.accuracy = torch.zeros(len(self.parts))  # over each one's last few steps
-        self.drawn = np.zeros((), np.int64)  # the next step's task
-        self.number = torch.from_numpy(self.drawn)  # the same memory, for checkpoints
-
-    @property
-    def current(self) -> Data:
-        return list(self.parts.values())[self.drawn]
-
-    @property
-    def are_mastered(self) -> bool:
-        return self.are_watched and bool(self.accuracy.min() > MASTERED)
-
-    def draw_next(self, step: int) -> int:
-        """The more of a task's answers are wrong, the likelier it is. Returns the one before."""
-        before = int(self.drawn)
-        if len(self.parts) > 1:
-            odds = 1.05 - self.accuracy.double().numpy()  # one that is learned still comes up, or it would be forgotten
-            rng = np.random.default_rng([self.seed, step, 4])
-            self.drawn[...] = rng.choice(len(odds), p=odds / odds.sum())
-        return before
-
-    def describe(self) -> dict[str, float]:
-        percent = (100 * self.accuracy).tolist()
-        by_file = {f"{name}_accuracy": value for name, value in zip(self.parts, percent, strict=True) if name}
-        return by_file | dict(accuracy=float(np.mean(percent)))
-
-
-def fetch(model: QuestionRMT, data: Data, step: int, ahead: int = 0, spare_facts: bool = False) -> list[Batch]:
+def fetch(model: QuestionRMT, data: Data, step: int, ahead: int = 0) -> list[Batch]:
     """This rank's micro-batches for a step. The curriculum is `ahead` of the step by so much."""
     args = model.args
     done = min(step + ahead - 1, args.steps - 1)
@@ -389,13 +353,7 @@ def fetch(model: QuestionRMT, data: Data, step: int, ahead: int = 0, spare_facts
     start = (step - 1) * count
     rng = np.random.default_rng([args.seed, step])
     shrink = 1  # segments are so many times shorter than the model's
-    may_space = args.spaced and args.num_mem_tokens and done > 0.6 * warmup
-    is_spaced_turn = step // 4 % 2  # four in a row, so that each of the lengths that `Questions.picks` deals comes up
-    if isinstance(data, Questions) and may_space and is_spaced_turn and data.are_crowded:
-        # A long book has each fact in a segment of its own. Short segments give these stories that at a low cost.
-        shrink = int(rng.choice([4, 6, 8]))
-        texts = data.spaced(max(model.segment_length // shrink, 1), start, count)
-    elif isinstance(data, Questions) and done < warmup:
+    if isinstance(data, Questions) and done < warmup:
         # Met with all stories at once, a new model settles for naming the last place that was mentioned.
         fraction = np.interp(done / warmup, [0.1, 0.6], [0.2, 1.0])
         texts = data.sample(0, start, count, float(fraction))
@@ -406,11 +364,7 @@ def fetch(model: QuestionRMT, data: Data, step: int, ahead: int = 0, spare_facts
         n = rmt_lm.segment_count(args, step, done - warmup, args.steps - warmup)
         texts = data.sample(n, start, count)
     parts = [part for micro_batch in common.chunks(texts, args.batch_size) for part in long_apart(micro_batch)]
-    batches = []
-    for part in common.share(parts):
-        batch = collate(model, part, shrink)
-        batches.append(sparing_facts(batch, part, args.overlap) if spare_facts else batch)
-    return batches
+    return [collate(model, part, shrink) for part in common.share(parts)]
 
 
 @common.entry_point()
@@ -459,11 +413,9 @@ def refuse_unused_flags(run: run_folder.Run, data: dict[str, Data]) -> None:
     split = next(iter(data.values()))
     if isinstance(split, Questions):
         rmt_lm.refuse_other_limits(run, "eval_examples")
-        if run.typed.get("focus") and options.trains(run.args) and len(split.by_file()) == 1:
-            run.refuse_typed("focus", "chooses among several training files of questions, and there is one")
         return
     rmt_lm.refuse_other_limits(run, "eval_tokens" if run.args.data else "eval_keys")
-    for name in ["focus", "story_warmup", "hurry"] if run.args.data else ["focus", "story_warmup"]:
+    for name in ["story_warmup", "hurry"] if run.args.data else ["story_warmup"]:
         if run.typed.get(name):
             run.refuse_typed(name, "is for questions, and this data has none")
 
@@ -502,15 +454,6 @@ def tokens_read(model: QuestionRMT, batch: Batch) -> int:
     if not (model.args.num_mem_tokens or model.args.sliding_window):
         begins = batch.scored.argmax(1) // batch.segment_length * batch.segment_length
     return int((ends - begins).sum())
-
-
-def sparing_facts(batch: Batch, texts: Sequence[Any], overlap: int) -> Batch:
-    """Marks the stories' sentences, so that `ARMT.noise_by_layer` keeps the noise off their segments."""
-    facts = np.zeros((len(texts), overlap + batch.scored.shape[1]), bool)
-    for row, text, begin in zip(facts, texts, batch.begins, strict=True):
-        for fact in text.facts:
-            row[overlap + begin :][fact.start : fact.stop] = True
-    return batch._replace(facts=facts)
 
 
 # ---- Questions about stories that are hidden in a book
@@ -574,17 +517,6 @@ class Book:
         pieces = self.stretch(low, places[1], alter)
         for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
             pieces += [Piece(sentence, is_fact=True), *self.stretch(start, end, alter)]
-        return pieces
-
-    def space_out(self, start: np.ndarray, story: np.ndarray, S: int, rng: np.random.Generator) -> list[Piece]:
-        """Scraps of the book on both sides of each sentence make it up to a whole number of segments of S tokens."""
-        pieces = [Piece(start)]
-        for sentence in self.sentences(story):
-            length = sum(len(piece.tokens) for piece in pieces) + len(sentence)
-            room = -length % S
-            low = int(rng.integers(len(self.tokens)))
-            middle = low + int(rng.integers(room + 1))
-            pieces += [*self.stretch(low, middle), Piece(sentence, is_fact=True), *self.stretch(middle, low + room)]
         return pieces
 
 
@@ -662,27 +594,8 @@ class Questions(Data):
         lengths = n * S - unfilled
         return [self.text(picks[i], lengths[i], [seed, start + i, 2], self.args.decoys) for i in range(count)]
 
-    @functools.cached_property
-    def are_crowded(self) -> bool:
-        """Most stories have more sentences than a training text has segments."""
-        if not self.book:
-            return False
-        sentences = [len(self.book.sentences(record.story)) for record in self.records]
-        return bool(np.median(sentences) > max(self.args.curriculum))
-
-    def spaced(self, S: int, start: int, count: int) -> list[Text]:
-        """Training texts with a new segment for each sentence. The longest fifth of stories would cost too much."""
-        assert self.book
-        rng = np.random.default_rng([self.args.seed, start, 5])
-        records = [self.records[i] for i in self.picks(start, count, 0.8)]
-        return [record.asked_after(self.book.space_out(self.start, record.story, S, rng)) for record in records]
-
     def cover(self, n: int) -> list[Text]:
         return [self.text(i, n * segment_length(self.args), [i, 3]) for i in range(len(self.records))]
-
-    def by_file(self) -> dict[str, Questions]:
-        files = itertools.groupby(self.records, lambda record: record.file)
-        return {file: Questions(list(records), self.book, self.start.tolist(), self.args) for file, records in files}
 
 
 # ---- From files to tokens
@@ -1010,7 +923,7 @@ def export(model: QuestionRMT, tokenizer: Any, run: run_folder.Run) -> dict[str,
 # The defaults of the tiny model, which learn questions about stories in a book.
 TINY: dict[str, Any] = dict(input_size=108, num_mem_tokens=4, overlap=8, key_width=16, recompute=False)
 TINY |= dict(steps=10000, hurry=3, story_warmup=0.6, curriculum=[3, 4, 6, 8], vary_n_segments=True)
-TINY |= dict(focus=True, decoys=0.02, spaced=True, val_segments=256)
+TINY |= dict(decoys=0.02, val_segments=256)
 TINY |= dict(optimizer="muon", lr=2e-3, memory_lr_scale=1.0, schedule="warmup_stable_decay", warmup=50)
 TINY |= dict(batch_size=32, weight_decay=0.1, log_every=100, eval_examples=100, eval_batch_size=25)
 TINY |= dict(model_cfg="tiny", tokenizer="openai-community/gpt2")
@@ -1034,9 +947,7 @@ def build_parser() -> options.Parser:
     flag("--story_warmup", type=SHARE, default=0.0, help="fraction of --steps that trains first, without filler")
     flag("--hurry", type=WHOLE, default=0, help="skip this many steps after each one while the training accuracy is "
          "over 97%%; above 0, it also batches questions by length")
-    flag("--focus", **SWITCH, help="each step trains on one file of questions, most often on the least learned")
     flag("--decoys", type=SHARE, default=0.0, help="fraction of the training filler where words of the story appear")
-    flag("--spaced", **SWITCH, help="also train on long stories with one sentence a segment; only filler gets noise")
     flag("--val_segments", type=WHOLE, default=0, help="late in training, choose best.pt by the validation accuracy "
          "on texts of this many segments; 0 chooses by the loss at the trained length")
     flag = parser.section("free")
@@ -1074,7 +985,7 @@ def parse_args(argv: Sequence[Any] | None = None) -> Args:
         raise UserError("--exact_writes is a rule of --memory associative: pass that, or --exact_writes False")
     if "key_width" in typed and args.memory != "associative":
         raise UserError("--key_width is a size of --memory associative: pass that, or leave it out")
-    for name in ("decoys", "spaced", "val_segments"):
+    for name in ("decoys", "val_segments"):
         if name in typed and vars(args)[name] and not args.filler:
             raise UserError(f"--{name} works on the filler: name a book with --filler, or leave it out")
     if args.question and not args.generate:

@@ -110,11 +110,16 @@ def test_stored_runs_resume_score_generate_and_export(release, name, format1, ca
     scored = tiny.main(script, "--device cpu --out", name, *(moved or ["--eval_only"]))
     assert scored.keys() >= results.keys() and scored["val_loss"] == pytest.approx(results["val_loss"], rel=tolerance)
 
+    stopped_at = tiny.checkpoint(f"{name}-stopped")["step"]
     tiny.main(script, "--device cpu --out", f"{name}-stopped", *moved)
-    assert "chosen anew" not in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "chosen anew" not in warnings
+    assert ("doesn't have" in warnings) == (name == "questions")
     if name == "associative":  # it trains on with today's noise and cost of writing, as CHANGELOG.md says
         tolerance = 0.05 if release == "a972e50" else 5e-3
-    assert tiny.column(f"{name}-stopped", "loss") == pytest.approx(losses, rel=tolerance)
+    resumed = tiny.column(f"{name}-stopped", "loss")
+    same = stopped_at if name == "questions" else None  # it trains on without --focus and --spaced
+    assert len(resumed) == len(losses) and resumed[:same] == pytest.approx(losses[:same], rel=tolerance)
 
     Path("in.txt").write_text("red dog\n")
     tiny.main(script, "--out", name, "--export again", *base)
@@ -174,7 +179,7 @@ def test_an_example_opens_what_its_script_stored_and_the_script_names_the_comman
         with pytest.raises(common.UserError, match=f"{example}.load"):
             importlib.import_module(script).load(name, model="llama")
     stored, results = tiny.results(name), tiny.main(example, *words)
-    tolerance = 0.1 if name == "joined" else 1e-3  # it goes on with today's conversations, as CHANGELOG.md says
+    tolerance = 1e-3 if name == "plain" else 0.1  # the others go on with today's recipes, as CHANGELOG.md says
     losses = {key: value for key, value in stored.items() if "loss" in key}
     assert results.keys() >= stored.keys() and {key: results[key] for key in losses} == pytest.approx(losses, tolerance)
     tiny.main(example, "--out", name, "--model llama --export again")

@@ -119,25 +119,6 @@ def test_decoys_are_scraps_of_the_record_in_trainings_filler_alone(lab, tmp_path
         assert (one.tokens(0, one.length) == other.tokens(0, other.length)).all()
 
 
-def test_focus_draws_the_task_that_goes_worst_and_resumes_exactly(lab, tmp_path):
-    rng = random.Random(0)
-    for name, answer in dict(easy=lambda: "sun", hard=lambda: tiny.sentence(rng, 2, 2)).items():
-        rows = [dict(input=f"{tiny.sentence(rng, 3, 4)}.", question=f"{name}?", target=answer()) for _ in range(60)]
-        tiny.write_jsonl(tmp_path / f"data/train/{name}.jsonl", rows)
-    flags = ["--focus --steps 12 --data", tmp_path / "data"]
-    whole = lab.run("rmt_qa", tmp_path / "whole", *flags)
-    with tiny.stopping_at(5):
-        lab.run("rmt_qa", tmp_path / "parts", *flags)
-    tiny.assert_same_weights(whole, lab.run("rmt_qa", tmp_path / "parts", *flags))
-    assert {"easy_accuracy", "hard_accuracy", "accuracy"} <= tiny.metrics(whole)[-1].keys()
-
-    model, _, data = load(lab, tmp_path, *flags)
-    tasks = rmt_qa.Tasks(data["train"], model.args)
-    tasks.accuracy.copy_(torch.tensor([1.0, 0.6]))
-    assert np.mean([tasks.draw_next(step) for step in range(500)]) == pytest.approx(0.9, abs=0.05)
-    assert len({record.file for record in tasks.current.records}) == 1
-
-
 def test_only_a_new_tiny_run_has_exact_writes(lab):
     flags = ["--memory", "associative", "--data", lab.data("rmt_lm")]
     assert rmt_qa.parse_args([*flags, "--model_cfg", "tiny", "--tokenizer", lab.model("llama")]).exact_writes

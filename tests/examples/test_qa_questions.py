@@ -2,8 +2,8 @@
 
 import json
 import random
-import re
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import processes
@@ -84,45 +84,7 @@ def test_the_stories_are_read_in_short_segments_until_the_filler_comes(lab, tmp_
     assert step(model, texts) != pytest.approx(step(short, texts))
 
 
-SPACED = "--spaced --memory associative --num_mem_tokens 2 --input_size 98 --story_warmup 0.2 --max_n_segments 2"
-
-
-@pytest.mark.parametrize("flags", ["--spaced False", "--max_n_segments 9", "--num_mem_tokens 0 --input_size 96"])
-def test_stories_are_spaced_only_if_they_crowd_a_memory(lab, tmp_path, flags):
-    model, _, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100", flags)
-    assert {rmt_qa.fetch(model, data["train"], step)[0].segment_length for step in range(21, 41)} == {96}
-
-
-def test_facts_are_spared_the_noise_only_where_stories_are_long(lab, tmp_path):
-    flags = [*sum(write_task(tmp_path), []), SPACED, "--overlap 2 --input_size 24"]
-    for more, expected in ("--spaced", True), ("--max_n_segments 9", False), ("--spaced False", False):
-        model, _, data = load(lab, tmp_path, *flags, more)
-        assert rmt_qa.Tasks(data["train"], model.args).spare_facts == expected
-
-
-def test_above_the_first_layer_only_filler_is_pushed(lab, tmp_path, monkeypatch):
-    flags = [*sum(write_task(tmp_path), []), SPACED, "--steps 100 --overlap 2 --input_size 24 --max_n_segments 9"]
-    model, tokenizer, data = load(lab, tmp_path, *flags, "--recompute False")
-    pushes = []
-    monkeypatch.setattr(rmt_qa.Association, "cost_of_writing", lambda _, m, noise: pushes.append(noise) or 0)
-    batch = rmt_qa.fetch(model, data["train"], 100, spare_facts=True)[0]
-    model(batch, noise=3.0)
-    first, second = pushes[:: len(model.layers)], pushes[1 :: len(model.layers)]
-    assert {push for noise in first for push in torch.as_tensor(noise).flatten().tolist()} == {3.0}
-
-    seen = set()
-    for i, noise in enumerate(second):
-        by_text = torch.as_tensor(noise).flatten().expand(len(batch.tokens)).tolist()
-        for tokens, push in zip(batch.tokens[:, 20 * i : 20 * i + 22], by_text, strict=True):
-            text = tokenizer.decode(tokens)
-            if re.search(r"sun\.|map\.|tree\.", text):
-                seen.add(("fact", push))
-            elif set(text) <= set("rain! "):
-                seen.add(("filler", push))
-    assert seen == {("fact", 0.0), ("filler", 3.0)}
-
-
-def test_a_spared_text_writes_as_without_noise_and_for_nothing():
+def test_a_text_that_gets_no_noise_writes_as_usual_and_for_nothing():
     torch.manual_seed(0)
     association = tiny.shake(rmt_qa.Association(8, rmt_qa.Args(key_width=2, exact_writes=True)))
     state, m = torch.rand(2, 12, 9), torch.randn(2, 3, 8)
@@ -130,21 +92,6 @@ def test_a_spared_text_writes_as_without_noise_and_for_nothing():
     pushed, plain = association.write(state, m, noise), association.write(state, m)
     assert torch.equal(pushed[0], plain[0]) and not torch.allclose(pushed[1], plain[1])
     torch.testing.assert_close(association.cost_of_writing(m, noise), association.cost_of_writing(m[1:], 5.0))
-
-
-def test_stories_that_crowd_the_segments_are_also_read_a_sentence_at_a_time(lab, tmp_path):
-    model, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []), SPACED, "--steps 100")
-    batches = [rmt_qa.fetch(model, data["train"], step)[0] for step in range(21, 101)]
-    assert {batch.segment_length for batch in batches} == {12, 16, 24, 96}
-    assert sum(batch.segment_length == 96 for batch in batches) == 40
-
-    stories = [json.loads(line)["input"] for line in open(tmp_path / "task/train.jsonl")]
-    for text in data["train"].spaced(16, 0, 8):
-        tokens = text.tokens(0, text.length + 1)
-        *segments, ending = (tokenizer.decode(tokens[low : low + 16]) for low in range(0, len(tokens), 16))
-        facts = [re.findall(r"(?:red|dog) (?:sun|map|tree)\.", segment) for segment in segments]
-        assert {*map(len, facts)} == {1} and " ".join(fact for (fact,) in facts) in stories
-        assert segments[0].startswith("<s>") and "!" in "".join(segments) and "?" in ending
 
 
 def test_facts_keep_their_order_between_the_sentences_of_an_unseen_part(lab, tmp_path):
@@ -194,10 +141,10 @@ def test_files_with_like_names_are_all_kept(lab, tmp_path, names):
             tiny.write_jsonl(tmp_path / "task" / split / name, rows)
     data = load(lab, tmp_path, "--data", tmp_path / "task")[2]
     for split in data.values():
-        assert {name: len(part.records) for name, part in split.by_file().items()} == {names[0]: 7, names[1]: 3}
+        assert Counter(record.file for record in split.records) == {names[0]: 7, names[1]: 3}
 
 
-@pytest.mark.parametrize("flag", ["--spaced", "--decoys 0.1", "--val_segments 9"])
+@pytest.mark.parametrize("flag", ["--decoys 0.1", "--val_segments 9"])
 def test_a_flag_of_the_filler_is_refused_without_one(lab, tmp_path, flag):
     with pytest.raises(rmt_qa.UserError, match="name a book with --filler"):
         load(lab, tmp_path, *write_task(tmp_path)[0], flag)

@@ -62,7 +62,6 @@ def test_scoring_needs_a_run_or_a_model(tmp_path, script="rmt_lm"):
         ("seq2seq_pretrain", "--max_tokens 2", "100% of the training pairs are too long"),
         ("seq2seq_pretrain", "--suffixes de en", "no field 'de'; found: source, target"),
         ("seq2seq_pretrain", "--suffixes src ref0 ref1", '"references": ['),
-        ("rmt_qa", "--focus", "--focus is for questions"),
         ("rmt_qa", "--hurry 2", "--hurry is for questions"),
         ("rmt_qa", "--story_warmup 0.5", "--story_warmup is for questions"),
         ("rmt_qa", "--key_width 4", "--key_width is a size of --memory associative"),

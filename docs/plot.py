@@ -112,7 +112,9 @@ def writes(run: Path) -> None:
     _, panels = plt.subplots(len(picks), figsize=(8, 2.6), sharex=True, layout="constrained")
     for i, axes in zip(picks, panels, strict=True):
         text = questions.text(i, 128_000, [i, 3])
-        facts = [fact.start for fact in text.facts]
+        starts = np.cumsum([0, *map(len, text.pieces[:-1])])
+        is_fact = [np.shares_memory(piece, questions.records[i].story) for piece in text.pieces]  # pieces are views
+        facts = starts[is_fact]
         reader = rmt_qa.Reader(model)
         changes = []
         for segment in torch.tensor(text.tokens(0, text.length)).split(S):

@@ -20,7 +20,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -423,11 +423,6 @@ def refuse_unused_flags(run: run_folder.Run, data: dict[str, Data]) -> None:
 # ---- Batches
 
 
-@dataclass
-class Story(Text):
-    facts: Sequence[range] = ()  # the places of the story's sentences among the filler
-
-
 def long_apart(texts: Sequence[Text]) -> list[Sequence[Text]]:
     """A batch costs as if all of its texts were the longest, so those far longer than the rest go apart."""
     limit = 4 * sorted(text.length for text in texts)[(len(texts) - 1) // 2] + 512
@@ -457,11 +452,6 @@ def tokens_read(model: QuestionRMT, batch: Batch) -> int:
 
 
 # ---- Questions about stories that are hidden in a book
-
-
-class Piece(NamedTuple):
-    tokens: np.ndarray
-    is_fact: bool = False  # a sentence of the story, and not filler
 
 
 @functools.lru_cache(2**16)
@@ -495,10 +485,10 @@ class Book:
                 cuts.append(cut)
         return np.split(story, cuts)
 
-    def stretch(self, low: int, high: int, alter: Callable = np.asarray) -> list[Piece]:
-        return [Piece(alter(tokens)) for tokens in ring(self.tokens, low, high)]
+    def stretch(self, low: int, high: int, alter: Callable = np.asarray) -> list[np.ndarray]:
+        return [alter(tokens) for tokens in ring(self.tokens, low, high)]
 
-    def hide(self, story: np.ndarray, length: int, rng: Any, alter: Callable = np.asarray) -> list[Piece]:
+    def hide(self, story: np.ndarray, length: int, rng: Any, alter: Callable = np.asarray) -> list[np.ndarray]:
         """`length` tokens of the book with the story's sentences, in their order, at random boundaries of its own.
 
         `alter` is applied to each stretch of the book.
@@ -516,7 +506,7 @@ class Book:
         places = [low, *(laps_of_picks * size + self.starts[picks]).tolist(), low + length]  # 7 10 14 16
         pieces = self.stretch(low, places[1], alter)
         for sentence, start, end in zip(sentences, places[1:], places[2:], strict=False):
-            pieces += [Piece(sentence, is_fact=True), *self.stretch(start, end, alter)]
+            pieces += [sentence, *self.stretch(start, end, alter)]
         return pieces
 
 
@@ -542,16 +532,6 @@ class Record(NamedTuple):
     golds: list[str]  # all of its right answers
     file: str  # its file's name, where a split has several
 
-    def asked_after(self, pieces: list[Piece]) -> Story:
-        facts = []
-        start = 0
-        for tokens, is_fact in pieces:
-            if is_fact:
-                facts.append(range(start, start + len(tokens)))
-            start += len(tokens)
-        context = [piece.tokens for piece in pieces]
-        return Story([*context, self.question, self.answer], len(self.answer), facts=facts)
-
 
 class Questions(Data):
     """Questions about stories, which a book may lengthen to n segments."""
@@ -563,16 +543,16 @@ class Questions(Data):
         self.args = args
         self.by_length = np.argsort([len(record.story) for record in records], kind="stable")
 
-    def text(self, i: int, length: int, seed: list[int], decoys: float = 0.0) -> Story:
+    def text(self, i: int, length: int, seed: list[int], decoys: float = 0.0) -> Text:
         """Of `length` positions, unless there is no book or the record is longer."""
         story, question, answer, *_ = self.records[i]
         room = length + 1 - len(self.start) - len(story) - len(question) - len(answer)
-        pieces = [Piece(story, is_fact=True)]
+        pieces = [story]
         if self.book and room > 0:
             rng = np.random.default_rng(seed)
             scatter = functools.partial(with_decoys, sources=[story, question], rate=decoys, rng=rng)
             pieces = self.book.hide(story, room, rng, scatter if decoys else np.asarray)
-        return self.records[i].asked_after([Piece(self.start), *pieces])
+        return Text([self.start, *pieces, question, answer], scored=len(answer))
 
     def picks(self, start: int, count: int, fraction: float) -> np.ndarray:
         """From place `start` of the seeded order, among the shortest `fraction` of records."""

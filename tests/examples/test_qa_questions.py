@@ -123,7 +123,7 @@ def test_filler_comes_only_between_a_storys_sentences(lab, tmp_path, sentences):
     _, tokenizer, data = load(lab, tmp_path, *sum(write_task(tmp_path), []))
     story = np.array(tokenizer.encode("".join(sentences), add_special_tokens=False))
     pieces = data["train"].book.hide(story, 500, np.random.default_rng(0))
-    assert [tokenizer.decode(piece) for piece, is_fact in pieces if is_fact] == sentences
+    assert [tokenizer.decode(piece) for piece in pieces if np.shares_memory(piece, story)] == sentences
 
 
 @pytest.mark.parametrize("before, expected", [("red.\n", True), ("他来了。", True), ("red.", False)])
